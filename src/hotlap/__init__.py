@@ -1,0 +1,17 @@
+"""Tunes PyTorch inference to the hardware's limit, and proves that the answers did not change."""
+
+from importlib import import_module
+from typing import Any
+
+from hotlap.errors import HotlapError
+
+__all__ = ["HotlapError"]
+
+# Loaded on first use, so that the commands that need no torch never import it.
+_HOMES: dict[str, str] = {}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hotlap' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

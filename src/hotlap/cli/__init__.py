@@ -1,0 +1,31 @@
+"""The command line: parses, calls, prints. Commands import torch only once they run."""
+
+import sys
+
+import typer
+
+from hotlap.errors import HotlapError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    # Options are declared with underscores; this accepts hyphens too.
+    context_settings={
+        "token_normalize_func": lambda word: word.replace("-", "_"),
+        "help_option_names": ["-h", "--help"],
+    },
+)
+
+
+@app.callback()
+def _hotlap() -> None:
+    """Tune and benchmark PyTorch inference, and get GPUs on a shared server."""
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        app(args, prog_name="hotlap")
+    except HotlapError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
