@@ -5,10 +5,10 @@ from typing import Any
 
 from hotlap.errors import HotlapError
 
-__all__ = ["HotlapError"]
+__all__ = ["HotlapError", "claim"]
 
 # Loaded on first use, so that the commands that need no torch never import it.
-_HOMES: dict[str, str] = {}
+_HOMES: dict[str, str] = {"claim": "hotlap.gpus.claim"}
 
 
 def __getattr__(name: str) -> Any:

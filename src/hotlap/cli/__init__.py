@@ -4,6 +4,8 @@ import sys
 
 import typer
 
+from hotlap.cli.grab import grab
+from hotlap.cli.status import status
 from hotlap.errors import HotlapError
 
 app = typer.Typer(
@@ -21,6 +23,10 @@ app = typer.Typer(
 @app.callback()
 def _hotlap() -> None:
     """Tune and benchmark PyTorch inference, and get GPUs on a shared server."""
+
+
+app.command("grab", context_settings={"allow_interspersed_args": False})(grab)
+app.command("status")(status)
 
 
 def main(args: list[str] | None = None) -> None:
