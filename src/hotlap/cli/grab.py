@@ -1,8 +1,72 @@
 """`hotlap grab`."""
 
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
 from hotlap.errors import HotlapError
 
 
-def grab() -> None:
-    """Wait for free GPUs, then run a command on them."""
-    raise HotlapError("grab is not built yet")
+def grab(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="What to run.", show_default=False)
+    ] = None,
+    n: Annotated[int, typer.Option("--n", "-n", metavar="COUNT", help="How many GPUs.")] = 1,
+    gpus: Annotated[
+        str | None, typer.Option("--gpus", metavar="LIST", help="Choose only among these, like 0,2,5.")
+    ] = None,
+    min_memory: Annotated[
+        str | None, typer.Option("--min_memory", metavar="SIZE", help="Choose only cards this large, like 40GB.")
+    ] = None,
+    max_used: Annotated[
+        str, typer.Option("--max_used", metavar="SIZE", help="A card is busy once this much is in use.")
+    ] = "100MiB",
+    timeout: Annotated[
+        str | None, typer.Option("--timeout", metavar="TIME", help="Give up after this long, like 90, 10m or 2h.")
+    ] = None,
+    interval: Annotated[str, typer.Option("--interval", metavar="TIME", help="Time between looks.")] = "0.5s",
+    max_hold: Annotated[
+        str, typer.Option("--max_hold", metavar="TIME", help="Release an incomplete set for a while after this long.")
+    ] = "1h",
+    otime: Annotated[
+        str, typer.Option("--otime", metavar="TIME", help="Keep the whole set held this long before starting.")
+    ] = "0",
+    spath: Annotated[
+        Path | None,
+        typer.Option("--spath", metavar="SCRIPT", help="Run this script, with the count as its one argument."),
+    ] = None,
+    uuids: Annotated[bool, typer.Option("--uuids", help="Name the GPUs by UUID, not by index.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Wait and run in the background, past a logout.")] = False,
+    log: Annotated[
+        Path | None, typer.Option("--log", metavar="FILE", help="Where --detach writes; by default a new file here.")
+    ] = None,
+) -> None:
+    """Wait for free GPUs, then run a command on them.
+
+    For example: hotlap grab --n 3 -- python train.py
+    """
+    from hotlap.gpus.launch import run
+    from hotlap.gpus.request import parse_request
+
+    request = parse_request(
+        "--",
+        n=n,
+        gpus=gpus,
+        min_memory=min_memory,
+        max_used=max_used,
+        timeout=timeout,
+        interval=interval,
+        max_hold=max_hold,
+        otime=otime,
+        uuids=uuids,
+    )
+    if spath and command:
+        raise HotlapError("got both --spath and a command: give one of them")
+    if spath:
+        command = [str(spath) if spath.is_absolute() else f"./{spath}", str(n)]
+    if not command:
+        raise HotlapError("nothing to run: add a command, as in `hotlap grab --n 2 -- python train.py`")
+    if log and not detach:
+        raise HotlapError("--log is where --detach writes: add --detach, or redirect the output yourself")
+    run(request, command, detach, log)

@@ -1,0 +1,81 @@
+"""How hotlap's own commands get the GPU that `--device` means."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from hotlap.errors import HotlapError
+from hotlap.gpus import cuda
+from hotlap.gpus.blockers import blockers
+from hotlap.gpus.claim import claim, own_command
+from hotlap.gpus.nvml import Card, Driver, NoDriver
+from hotlap.gpus.progress import say
+from hotlap.gpus.queue import RESERVATION, nearest_queue
+from hotlap.gpus.request import ORDER, Request, visible
+from hotlap.gpus.scene import look
+from hotlap.gpus.text import counted, plain
+
+
+@contextmanager
+def reserve_device(device: str | None) -> Iterator[None]:
+    """Enter before CUDA is initialised. Afterwards `device` means what it says, here and in child processes.
+
+    None and "cuda" wait for one free GPU, which becomes `cuda:0`. "cuda:N" takes that card at once.
+    """
+    with _reservation(device or "cuda"):
+        yield
+
+
+def _reservation(device: str) -> AbstractContextManager[object]:
+    if not device.startswith("cuda"):
+        return nullcontext()
+    match = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)
+    if match is None:
+        raise HotlapError(f'--device "{plain(device)}": expected "cpu", "cuda", or one card like "cuda:1"')
+    try:
+        with Driver() as driver:
+            cards = visible(driver.cards())
+    except NoDriver:
+        return nullcontext()
+    if not cards or _was_given():
+        return nullcontext()
+    if match[1] is not None:
+        if int(match[1]) >= len(cards):
+            raise HotlapError(
+                f"--device {device}: with {counted(len(cards))} visible, the last is cuda:{len(cards) - 1}"
+            )
+        return _take(cards[int(match[1])])
+    if all(card.problem for card in cards):
+        return _take(cards[0])  # waiting would never end
+    return claim()
+
+
+def _was_given() -> bool:
+    if "SLURM_JOB_ID" in os.environ and any(
+        os.environ.get(name) for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
+    ):
+        return True
+    if RESERVATION not in os.environ:
+        return False
+    with nearest_queue() as queue:
+        return queue.job is not None
+
+
+@contextmanager
+def _take(card: Card) -> Iterator[None]:
+    """Use a card without waiting, and tell the queue, so that it is not handed out meanwhile."""
+    defaults = Request()
+    with nearest_queue() as queue:
+        with Driver() as driver:
+            scene = look(driver, queue)
+        if card.problem:
+            say(f"warning: can't tell whether GPU {card.index} is free: {card.problem}")
+        elif found := blockers(scene.cards[card.index], scene, defaults.max_used):
+            say(f"warning: GPU {card.index} is in use, so timings will suffer: {'; '.join(map(str, found))}")
+        with queue.join(own_command(), 1, (), defaults.max_used, defaults.interval) as ticket:
+            if card.uuid:
+                ticket.start([card.uuid])
+                ticket.lock(card.uuid)
+            with cuda.exported({ORDER: "PCI_BUS_ID", **ticket.environment()}):
+                yield

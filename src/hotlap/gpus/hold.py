@@ -1,0 +1,71 @@
+"""A hold: a process of our own that fills a card, so that people who don't use hotlap see it taken."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from hotlap.errors import HotlapError
+from hotlap.gpus.nvml import Card
+from hotlap.gpus.request import VISIBLE
+from hotlap.gpus.text import GIB, plain
+
+NAME = "hotlap-hold"
+
+_CONTEXT = 3 * GIB // 2  # more than a CUDA context takes on any card
+
+
+class Hold:
+    def __init__(self, card: Card, lock: int) -> None:
+        """The holder inherits `lock`. Once the caller has closed its copy, the lock ends with the memory."""
+        room = card.total - card.used
+        amount = max(room // 2, min(room * 9 // 10, room - _CONTEXT))
+        self.card = card
+        self.settled = False  # the memory is allocated
+        self.failure: str | None = None
+        self._expected = card.used - card.graphics + amount + _CONTEXT
+        self._said = b""
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
+        # nvidia-smi shows argv[0]. Python finds its library from argv[0] too, unless PYTHONHOME says where it is.
+        environment |= {"PYTHONHOME": f"{sys.base_prefix}:{sys.base_exec_prefix}", VISIBLE: card.uuid}
+        try:
+            self._process = subprocess.Popen(
+                [NAME, "-S", "-P", str(Path(__file__).with_name("holder.py")), str(amount), str(os.getpid())],
+                executable=sys.executable,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=[lock],
+                start_new_session=True,  # out of Ctrl-Z's reach: it has to stay awake to let go
+            )
+        except OSError as error:
+            raise HotlapError(f"can't start {sys.executable} to hold GPU {card.index}: {error.strerror}") from None
+        assert self._process.stdout
+        self._output = self._process.stdout
+        os.set_blocking(self._output.fileno(), False)
+
+    def has_ended(self) -> bool:
+        """Catch up with the holder. Ask before reading the card, so that `settled` is true of that reading."""
+        ended = self._process.poll() is not None
+        if not self.settled:
+            self._said += self._output.read() or b""
+            lines = self._said.decode(errors="replace").splitlines()
+            self.settled = "held" in lines
+            if ended and not self.settled:
+                self.failure = plain(lines[-1]) if lines else f"the holder ended with {self._process.returncode}"
+        return ended
+
+    def is_intruded(self, card: Card, max_used: int) -> bool:
+        """By count and by memory, never by pid: in a container the holder's own is not recognisable."""
+        used = card.used - card.graphics
+        if self.settled:
+            self._expected = min(self._expected, used)
+        return card.clients > 1 or used >= self._expected + max_used
+
+    def end(self) -> None:
+        self._process.kill()
+
+    def release(self) -> None:
+        self.end()
+        self._process.__exit__(None, None, None)  # closes the pipes and waits

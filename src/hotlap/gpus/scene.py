@@ -1,0 +1,30 @@
+"""One look at the machine: the driver's view and the queue's, side by side."""
+
+from dataclasses import dataclass
+
+from hotlap.gpus.nvml import Card, Driver
+from hotlap.gpus.queue import Entry, Queue
+from hotlap.gpus.record import Phase
+
+
+@dataclass(frozen=True)
+class Scene:
+    cards: list[Card]
+    waiters: list[Entry]  # first come first
+    jobs: dict[str, Entry]  # by the UUID of each card reserved
+    holds: dict[str, Entry]  # by the UUID of each card held
+    locked: frozenset[str] = frozenset()  # by a request that has no readable record
+
+    def is_free(self, card: Card, max_used: int) -> bool:
+        return card.idle(max_used) and not any(card.uuid in taken for taken in (self.jobs, self.holds, self.locked))
+
+
+def look(driver: Driver, queue: Queue) -> Scene:
+    entries = queue.entries()
+    cards = driver.cards()
+    waiters = [entry for entry in entries if entry.record.phase is not Phase.RUNNING]
+    # Where two jobs name one card (`--device cuda:N` does not wait), the first is its owner.
+    jobs = {uuid: job for job in reversed(entries) if job.record.phase is Phase.RUNNING for uuid in job.record.cards}
+    holds = {uuid: waiter for waiter in waiters if not waiter.suspended for uuid in waiter.record.cards}
+    unclaimed = [card.uuid for card in cards if not (card.problem or card.clients or card.uuid in jobs | holds)]
+    return Scene(cards, waiters, jobs, holds, frozenset(filter(queue.folder.is_locked, unclaimed)))
