@@ -10,7 +10,7 @@ from hotlap.errors import HotlapError
 
 def grab(
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="What to run.", show_default=False)
+        list[str] | None, typer.Argument(metavar="COMMAND", help="What to run, after --.", show_default=False)
     ] = None,
     n: Annotated[int, typer.Option("--n", "-n", metavar="COUNT", help="How many GPUs.")] = 1,
     gpus: Annotated[

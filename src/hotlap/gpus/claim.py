@@ -1,5 +1,6 @@
 """`hotlap.claim`: what `hotlap grab` does, inside a program."""
 
+import os
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,8 @@ from hotlap.errors import HotlapError
 from hotlap.gpus import cuda
 from hotlap.gpus.request import parse_request
 from hotlap.gpus.waiter import join, wait
+
+_claims: dict[int, object] = {}  # by pid, since a forked child may make its own
 
 
 @contextmanager
@@ -40,7 +43,8 @@ def claim(
         uuids: Put UUIDs in `CUDA_VISIBLE_DEVICES`, not indices.
 
     Raises:
-        HotlapError: CUDA is already initialised, the request can never be met, or the time ran out.
+        HotlapError: CUDA is already initialised, this process has another claim open, the request can
+            never be met, or the time ran out.
     """
     request = parse_request(
         "",
@@ -58,10 +62,24 @@ def claim(
             "CUDA was initialised before hotlap.claim(), so this process can no longer be pointed at other GPUs: "
             "claim before the first CUDA call (torch.cuda.is_available() is one), or start it with `hotlap grab`"
         )
-    with join(request, own_command()) as ticket:
+    with _only_claim(), join(request, own_command()) as ticket:
         indices, variables = wait(request, ticket)
         with cuda.exported(variables):
             yield indices
+
+
+@contextmanager
+def _only_claim() -> Iterator[None]:
+    pid, token = os.getpid(), object()
+    if _claims.setdefault(pid, token) is not token:
+        raise HotlapError(
+            "this process is already inside hotlap.claim(), and has only one CUDA_VISIBLE_DEVICES: "
+            "claim all the GPUs at once, or make each claim in a process of its own"
+        )
+    try:
+        yield
+    finally:
+        del _claims[pid]
 
 
 def own_command() -> str:

@@ -160,7 +160,9 @@ class _Waiter:
         ended = [uuid for uuid, hold in self.holds.items() if hold.has_ended()]
         for uuid in ended:
             hold = self.holds[uuid]
-            if hold.failure and self._are_idle([hold.card]):
+            if hold.settled:
+                self.let_go_at = math.inf  # it let go for a suspension, which does not count as holding
+            elif self._are_idle([hold.card]):
                 if uuid not in self.retry_at:
                     self.progress.note(
                         f"warning: can't hold GPU {hold.card.index} ({hold.failure}); only the queue keeps it"
@@ -208,7 +210,9 @@ class _Waiter:
                 f"timed out after {duration(self.request.timeout or 0)} of waiting for {counted(self.request.count)}: "
                 + ("; ".join(obstacles(in_the_way)) or "another request was taking them")
             )
-        held = [hold.card.index for hold in self.holds.values() if hold.settled]
+        if not all(hold.settled for hold in self.holds.values()):
+            return  # whatever was said now would be out of date in a moment
+        held = [hold.card.index for hold in self.holds.values()]
         holding = f"holding {named(held) if held else 'none'}"
         if self.ticket.record.phase is Phase.READY:
             self.progress.show(f"{holding}; starting after {duration(self.request.otime)}", {})
