@@ -41,8 +41,8 @@ def public_python(public):
     @cache
     def copy():
         home, stdlib = public / "python", Path(sysconfig.get_path("stdlib"))
-        unneeded = shutil.ignore_patterns("site-packages", "test", "idlelib", "config-*", "*.opt-?.pyc")
-        shutil.copytree(stdlib, home / sys.platlibdir / stdlib.name, ignore=unneeded)
+        bulk = ("site-packages", "test", "tests", "idlelib", "lib2to3", "ensurepip", "config-*", "*.opt-?.pyc")
+        shutil.copytree(stdlib, home / sys.platlibdir / stdlib.name, ignore=shutil.ignore_patterns(*bulk))
         shutil.copytree(Path(hotlap.__file__).parent, home / "packages" / "hotlap")
         (home / "lib").mkdir(exist_ok=True)
         for library in Path(sys.base_prefix, "lib").glob("lib*.so.*"):
