@@ -28,8 +28,9 @@ def blockers(
     if card.problem:
         return [Blocker(f"skipped: {card.problem}")]
     if job := scene.jobs.get(card.uuid):
-        keeper = "a leftover child of " if job.leftover else ""
-        return [Blocker(f"reserved by {keeper}{requester(job)}", f"{size(card.used)}, {_age(job.record.since)}")]
+        # From here, a job that has ended looks the same as one in another container.
+        keeper = " or a leftover child of it" if job.leftover else ""
+        return [Blocker(f"reserved by {requester(job)}{keeper}", f"{size(card.used)}, {_age(job.record.since)}")]
     if waiter := scene.holds.get(card.uuid):
         return [Blocker(f"held for {requester(waiter)}")]
     if card.processes:
