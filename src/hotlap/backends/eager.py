@@ -1,0 +1,14 @@
+"""The module as it is: the baseline that every other backend has to beat."""
+
+from torch import nn
+
+from hotlap.backends import Runner
+from hotlap.graphs.graph import Graph
+
+
+class Eager:
+    name = "eager"
+    slow_to_build = False
+
+    def build(self, module: nn.Module, graph: Graph) -> Runner:
+        return module.forward

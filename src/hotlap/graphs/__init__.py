@@ -1,0 +1,1 @@
+"""Records calls, and describes their tensors, axes and phases."""

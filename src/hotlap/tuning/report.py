@@ -1,0 +1,104 @@
+"""What tuning found, and which path the calls since then have taken."""
+
+import logging
+import math
+import threading
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from hotlap.graphs.graph import Graph
+from hotlap.tuning.tables import as_text, report_tables
+
+log = logging.getLogger("hotlap")
+
+MOST_REASONS = 100
+
+
+@dataclass
+class Candidate:
+    backend: str
+    status: Literal["won", "passed", "wrong", "failed", "unsupported", "skipped"] = "failed"
+    reason: str | None = None
+    error: float | None = None  # in the case that came closest to its allowance
+    allowed_error: float | None = None
+    seconds: float | None = None  # per call
+    build_seconds: float = 0.0  # verification included
+    cuda_graph: bool = False
+
+    def note_error(self, error: float, allowed: float) -> None:
+        if self.error is None or self.allowed_error is None or error / allowed > self.error / self.allowed_error:
+            self.error, self.allowed_error = error, allowed
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"error": None if self.error == math.inf else self.error}  # JSON has no infinity
+
+
+@dataclass
+class Choice:
+    graph: Graph
+    candidates: dict[str, Candidate] = field(default_factory=dict)
+    winner: str | None = None
+    fastest_possible: float | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        seconds = {name: candidate.seconds for name, candidate in self.candidates.items()}
+        best, eager = seconds.get(self.winner or ""), seconds.get("eager")
+        return self.graph.to_dict() | {
+            "candidates": [candidate.to_dict() for candidate in self.candidates.values()],
+            "winner": self.winner,
+            "speedup": eager / best if eager and best else None,
+            "share_of_limit": self.fastest_possible / best if self.fastest_possible and best else None,
+        }
+
+
+@dataclass
+class Findings:
+    """What a tuned target writes down. Users read it through a `Report`."""
+
+    target: str
+    choices: list[Choice] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    tuned_calls: int = 0
+    fallbacks: Counter[str] = field(default_factory=Counter)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def count_tuned(self) -> None:
+        with self.lock:
+            self.tuned_calls += 1
+
+    def count_fallback(self, reason: str) -> None:
+        with self.lock:
+            if reason not in self.fallbacks and len(self.fallbacks) >= MOST_REASONS:
+                reason = "other reasons"
+            self.fallbacks[reason] += 1
+            first = self.fallbacks[reason] == 1
+        if first:
+            log.warning("hotlap ran the original code: %s", reason)
+
+
+class Report:
+    """Graphs, candidates, errors, timings and winners. `str()` gives tables, and `to_dict()` gives JSON data."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+
+    def to_dict(self) -> dict[str, Any]:
+        findings = self._findings
+        with findings.lock:
+            tuned, reasons = findings.tuned_calls, dict(findings.fallbacks)
+        return {
+            "version": 1,
+            "target": findings.target,
+            "tuning_seconds": findings.seconds,
+            "graphs": [choice.to_dict() for choice in findings.choices],
+            "notes": list(findings.notes),
+            "calls": {"tuned": tuned, "fallback": sum(reasons.values())},
+            "fallback_reasons": reasons,
+        }
+
+    def __str__(self) -> str:
+        return as_text(report_tables(self.to_dict()))
+
+    __repr__ = __str__

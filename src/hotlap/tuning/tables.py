@@ -1,0 +1,93 @@
+"""Draws a report as tables."""
+
+import io
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+WIDE = 240  # A row stays on one line, for grep.
+_INDEX = re.compile(r"\[\d+\]")
+
+
+def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A table whose cells are plain text, never markup, and wrap instead of being cut short."""
+    result = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    result.min_width = min(len(title), 80)
+    for header in headers:
+        result.add_column(header, overflow="fold")
+    for row in rows:
+        result.add_row(*(Text(str(cell)) for cell in row))
+    return result
+
+
+def cell(value: float | None, pattern: str, scale: float = 1) -> str:
+    return "-" if value is None else pattern.format(value * scale)
+
+
+def as_text(renderable: RenderableType) -> str:
+    text = io.StringIO()
+    Console(file=text, width=WIDE, force_terminal=False, force_jupyter=False).print(renderable)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def report_tables(report: dict[str, Any]) -> Group:
+    parts: list[RenderableType] = [Text(f"{report['target']}, tuned in {report['tuning_seconds']:.1f} s\n", "bold")]
+    for graph in report["graphs"]:
+        parts += _graph_tables(graph)
+    parts += [_candidates(graph) for graph in report["graphs"]]
+    lines = [_verdict(graph) for graph in report["graphs"]] + [f"Note: {note}" for note in report["notes"]]
+    lines.append("Calls since tuning: {tuned} tuned, {fallback} through the original code".format(**report["calls"]))
+    lines += [f"  {count} x {reason}" for reason, count in report["fallback_reasons"].items()]
+    return Group(*parts, Text("\n".join(lines)))
+
+
+def _graph_tables(graph: dict[str, Any]) -> Iterator[Table]:
+    paths = ["Access Path", "Semantic Path"]
+    for side in ("inputs", "outputs"):
+        if tensors := graph[side]["tensors"]:
+            headers = [*paths, "Shape", "Min Shape", "Max Shape", "Dtype"]
+            yield table(f"{graph['name']} {side}: Tensors", headers, _folded(tensors))
+        if others := graph[side]["other"]:
+            yield table(f"{graph['name']} {side}: Other", [*paths, "Value"], _folded(others))
+
+
+def _folded(entries: list[dict[str, Any]]) -> Iterator[list[object]]:
+    """The rows, with each long run that differs only in an index cut to its first row and a count."""
+    runs: dict[str, list[list[object]]] = {}
+    for entry in entries:
+        access, semantic, *rest = entry.values()
+        runs.setdefault(_INDEX.sub("[]", access) + repr(rest), []).append([access, tuple(semantic), *rest])
+    for first, *alike in runs.values():
+        yield from [first, *alike] if len(alike) < 3 else [[f"{first[0]}\n(and {len(alike)} alike)", *first[1:]]]
+
+
+def _candidates(graph: dict[str, Any]) -> Table:
+    rows = [
+        (
+            candidate["backend"],
+            candidate["status"],
+            cell(candidate["error"], "{:.1e}"),
+            cell(candidate["allowed_error"], "{:.1e}"),
+            cell(candidate["seconds"], "{:.3f} ms", 1000),
+            cell(candidate["build_seconds"] or None, "{:.1f} s"),
+            candidate["reason"] or ("CUDA graph" if candidate["cuda_graph"] else ""),
+        )
+        for candidate in graph["candidates"]
+    ]
+    return table(f"{graph['name']}: candidates", ["Backend", "Result", "Error", "Allowed", "Time", "Build", ""], rows)
+
+
+def _verdict(graph: dict[str, Any]) -> str:
+    if graph["winner"] is None:
+        return f"{graph['name']}: no candidate passed"
+    parts = [f"{graph['name']}: {graph['winner']} wins"]
+    if graph["speedup"] and graph["winner"] != "eager":
+        parts.append(f"a speed-up of {graph['speedup']:.2f}x over eager")
+    if graph["share_of_limit"]:
+        parts.append(f"{graph['share_of_limit']:.0%} of the bandwidth limit")
+    return ", ".join(parts)

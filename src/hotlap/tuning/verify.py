@@ -1,0 +1,61 @@
+"""What "the same results" means."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hotlap.graphs.leaves import tensors_in
+
+FULL_PRECISION_ERROR = 1e-4
+STOCK_ERROR_FACTOR = 1.5
+TRUSTED_STOCK_ERROR = 0.03  # Above this the rule is a weaker proof, and the report says so.
+USELESS_STOCK_ERROR = 0.25  # Above this the rule would let a wrong candidate through.
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """The outputs that a candidate has to come close to."""
+
+    reference: list[torch.Tensor]
+    allowed: float
+    stock_error: float | None = None
+    same_argmax: bool = False
+
+    @classmethod
+    def exact(cls, stock: Any, *, same_argmax: bool = False) -> "Expectation":
+        """For full precision: agree with the stock model itself."""
+        return cls(tensors_in(stock), FULL_PRECISION_ERROR, same_argmax=same_argmax)
+
+    @classmethod
+    def like_stock(cls, stock: Any, reference: Any) -> "Expectation":
+        """For reduced precision: be about as close to a more precise reference as the stock model is."""
+        stock_error = relative_error(tensors_in(stock), tensors_in(reference))
+        allowed = STOCK_ERROR_FACTOR * min(stock_error, USELESS_STOCK_ERROR)
+        return cls(tensors_in(reference), max(allowed, FULL_PRECISION_ERROR), stock_error)
+
+    def check(self, outputs: Any) -> tuple[float, str | None]:
+        """Return the error, and what is wrong, if anything."""
+        found = tensors_in(outputs)
+        error = relative_error(found, self.reference)
+        if error > self.allowed:
+            return error, f"error {error:.2g} is over the {self.allowed:.2g} allowed"
+        pairs = zip(found, self.reference, strict=True)
+        if self.same_argmax and not all(torch.equal(got.argmax(-1), want.argmax(-1)) for got, want in pairs):
+            return error, "its largest outputs are not the stock model's"
+        return error, None
+
+
+def relative_error(found: list[torch.Tensor], reference: list[torch.Tensor]) -> float:
+    """The worst ‖found - reference‖ / ‖reference‖ of any tensor; infinite for other shapes, or a new NaN or inf."""
+    if [tensor.shape for tensor in found] != [tensor.shape for tensor in reference]:
+        return math.inf
+    worst = 0.0
+    for got, want in zip(found, reference, strict=True):
+        got, want = got.to(want.device).double(), want.double()
+        # Both may mask an output with the same infinity.
+        difference = torch.where(got == want, 0.0, got - want).norm().item()
+        error = difference and difference / max(want.nan_to_num(0.0, 0.0, 0.0).norm().item(), 1e-300)
+        worst = max(worst, error if math.isfinite(error) else math.inf)
+    return worst

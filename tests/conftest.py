@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+
+HAS_GPU = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_gpu_queue(tmp_path_factory):
+    os.environ["HOTLAP_STATE_DIR"] = str(tmp_path_factory.mktemp("queue") / "state")
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Tuning with few steps and rounds, because Triton's interpreter takes a fifth of a second for each step."""
+    monkeypatch.setattr("hotlap.llm.tune.STEPS", 3)
+    monkeypatch.setattr("hotlap.llm.tune.PROMPT_TOKENS", 40)
+    monkeypatch.setattr("hotlap.tuning.timing.MOST_ROUNDS", 3)
+    monkeypatch.setattr("hotlap.tuning.timing.ROUND_SECONDS", 0.001)

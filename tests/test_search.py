@@ -1,0 +1,92 @@
+"""Recording, verifying and choosing, on a module that is no language model."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+from hotlap.backends.eager import Eager
+from hotlap.graphs.graph import Graph
+from hotlap.graphs.record import recording
+from hotlap.tuning.reference import upcast
+from hotlap.tuning.search import Case, Trial, search
+from hotlap.tuning.timing import Timing
+from hotlap.tuning.verify import Expectation, relative_error
+
+
+class Scaler(nn.Module):
+    def forward(self, x, factor=1, **extra):
+        return {"y": [x * factor, x.flatten(0, 1)]}
+
+
+def test_calls_are_grouped_by_structure_rank_dtype_and_plain_values():
+    module = Scaler()
+    with recording(module) as graphs:
+        module(torch.ones(1, 3, 5), 2)
+        module(factor=2, x=torch.ones(4, 3, 7))
+        module(torch.ones(1, 3, 5), 3)
+        module(torch.ones(1, 3), 2)
+        module(torch.ones(1, 3, 5).double(), 2)
+        module(torch.ones(1, 3, 5), 2, more={"a": torch.ones(1)})
+    module(torch.ones(1, 1, 1, 1))
+    assert [len(graph.calls) for graph in graphs] == [2, 1, 1, 1, 1]
+    assert len({graph.name for graph in graphs}) == 5
+    outputs = [(row["access_path"], row["shape"]) for row in graphs[0].to_dict()["outputs"]["tensors"]]
+    assert outputs == [('output["y"][0]', ["batch0", 3, "dim2"]), ('output["y"][1]', ["batch0", "dim1"])]
+
+
+@dataclass
+class Fake:
+    name: str
+    runner: object
+    slow_to_build: bool = False
+
+    def build(self, module, graph):
+        return self.runner
+
+
+def choose(monkeypatch, backends, timings):
+    monkeypatch.setattr("hotlap.tuning.search.time_calls", lambda calls, _: {name: timings[name] for name in calls})
+    x = torch.rand(8)
+    trial = Trial([Case("x", lambda runner: runner(x), Expectation.exact(x))], lambda runner: runner(x), x.device)
+    choice, _ = search(nn.Identity(), Graph("forward"), [Eager(), *backends], trial)
+    return choice.winner, {name: candidate.status for name, candidate in choice.candidates.items()}
+
+
+def test_only_a_right_candidate_wins(monkeypatch):
+    runners = {"off": lambda x: x * 1.05, "nan": lambda x: x * math.nan, "short": lambda x: x[1:], "broken": lambda: 0}
+    backends = [Fake(name, runner) for name, runner in (runners | {"right": torch.clone}).items()]
+    winner, statuses = choose(monkeypatch, backends, {"eager": Timing(1, 0), "right": Timing(0.5, 0)})
+    assert winner == "right"
+    assert list(statuses.values()) == ["passed", "wrong", "wrong", "wrong", "failed", "won"]
+
+
+@pytest.mark.parametrize("timing", [Timing(1.2, 0), Timing(0.99, 0), Timing(0.9, 0.3)])
+def test_eager_wins_unless_it_is_clearly_beaten(monkeypatch, timing):
+    assert choose(monkeypatch, [Fake("other", torch.clone)], {"eager": Timing(1, 0), "other": timing})[0] == "eager"
+
+
+def test_half_precision_may_be_half_again_as_far_off_as_stock():
+    reference = torch.ones(9)
+    expectation = Expectation.like_stock(reference * 1.01, reference)
+    assert expectation.check(reference * 0.986)[1] is None
+    assert "over the 0.015 allowed" in expectation.check(reference * 0.984)[1]
+    assert Expectation.like_stock(reference * math.nan, reference).check(reference * 2)[1] is not None
+
+
+def test_equal_infinities_agree():
+    masked = torch.tensor([1.0, -math.inf])
+    assert (relative_error([masked], [masked]), relative_error([torch.ones(2)], [masked])) == (0, math.inf)
+
+
+def test_upcasting_layer_by_layer_equals_a_float32_copy_and_restores_the_weights():
+    model = nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 8), nn.LayerNorm(8)).bfloat16()
+    ids, weights = torch.arange(5), list(model.parameters())
+    with upcast(model, torch.float32):
+        got = model(ids)
+        with pytest.raises(RuntimeError):
+            model[1](torch.ones(3))
+    assert all(a is b and a.dtype == torch.bfloat16 for a, b in zip(model.parameters(), weights, strict=True))
+    assert torch.equal(got, model.float()(ids))
