@@ -1,14 +1,18 @@
 """Tunes PyTorch inference to the hardware's limit, and proves that the answers did not change."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hotlap.errors import HotlapError
 
-__all__ = ["HotlapError", "claim"]
+if TYPE_CHECKING:
+    from hotlap.api import report, tune, untune
+    from hotlap.gpus.claim import claim
+
+__all__ = ["HotlapError", "claim", "report", "tune", "untune"]
 
 # Loaded on first use, so that the commands that need no torch never import it.
-_HOMES: dict[str, str] = {"claim": "hotlap.gpus.claim"}
+_HOMES = {"claim": "hotlap.gpus.claim", "report": "hotlap.api", "tune": "hotlap.api", "untune": "hotlap.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""Triton kernels for one decode step. They know tensors, not models."""

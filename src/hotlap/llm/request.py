@@ -1,0 +1,133 @@
+"""Reads a `generate` call, and raises `Unsupported` for whatever our loop does not do exactly as the stock one."""
+
+from typing import Any
+
+import torch
+from transformers import MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
+
+from hotlap.errors import HotlapError, Unsupported
+from hotlap.llm import compat
+from hotlap.llm.decoders import Prompt
+from hotlap.llm.loop import Rules
+from hotlap.llm.sampling import narrowed
+from hotlap.llm.state import is_plain
+
+CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+_OWN_ARGUMENTS = ("inputs", "generation_config", "streamer", "tokenizer", *CALLBACKS)
+_MODEL_ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", *compat.CACHE_NAMES)
+_STOCK_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size", "is_assistant")
+
+
+class UnknownToken(HotlapError, IndexError):
+    """Also an `IndexError`, which is what the stock model raises on a CPU."""
+
+
+def screen(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Check the options before `generate` has done anything. Return the arguments to hand to it, with our loop."""
+    options = {name: value for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
+    if options.get("synced_gpus") is False:
+        del options["synced_gpus"]
+    config, others = compat.resolve_config(model, arguments.get("generation_config"), options)
+    mode = config.get_generation_mode(arguments.get("assistant_model")).value
+    if mode not in ("greedy_search", "sample"):
+        raise Unsupported(f"the call asks for {mode.replace('_', ' ')}")
+    asked = [name for name in _STOCK_ONLY if getattr(config, name, None)]
+    asked += [name for name, value in others.items() if value is not None and name not in _MODEL_ARGUMENTS]
+    if config.cache_implementation not in (None, "dynamic", "static"):
+        asked.append(f"cache_implementation={config.cache_implementation!r}")
+    if asked:
+        raise Unsupported(f"the call passes {asked[0]}")
+    if (past := compat.cache_in(arguments)) is not None and not is_plain(past):
+        raise Unsupported(f"the call passes a {type(past).__name__} that is not a plain dynamic cache")
+    if past is not None and not config.use_cache:
+        raise Unsupported("the call passes a cache with use_cache=False")
+
+    # With a loop of ours, `generate` would drop the streamer and the tokenizer that stop strings need.
+    forwarded = {name: value for name, value in arguments.items() if name not in ("streamer", "tokenizer")}
+    if config.stop_strings is not None and arguments.get("tokenizer") is not None:
+        stop = StopStringCriteria(arguments["tokenizer"], config.stop_strings)
+        theirs = arguments.get("stopping_criteria") or []
+        replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
+        forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
+        forwarded["stop_strings"] = None
+    return forwarded
+
+
+def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], max_length: int) -> Prompt:
+    """From the arguments that `generate` has prepared for its loop."""
+    embeddings, mask, past = prepared.get("inputs_embeds"), prepared.get("attention_mask"), compat.cache_in(prepared)
+    inputs = ids if embeddings is None else embeddings
+    if inputs.device != model.device or ids.device != model.device:
+        raise Unsupported("the inputs are not on the model's device")
+    if ids.dim() != 2 or ids.is_floating_point() or inputs.shape[1] == 0 or max_length <= ids.shape[1]:
+        raise Unsupported("the prompt is empty or malformed, or leaves no room for a new token")
+    if embeddings is None:
+        _check_tokens(ids, model.get_input_embeddings().weight.shape[0])
+
+    pads = (0,) * len(inputs)
+    if mask is not None:
+        mask = mask.cpu()
+        if mask.shape != inputs.shape[:2]:
+            raise Unsupported("the attention mask has another shape than the prompt")
+        counts = (mask == 0).sum(1)
+        if not (mask == (torch.arange(mask.shape[1]) >= counts[:, None])).all() or not mask[:, -1].all():
+            raise Unsupported("the batch is not padded on the left only")
+        pads = tuple(counts.tolist())
+
+    held = 0 if past is None else int(past.get_seq_length())
+    if not held:
+        return Prompt(inputs, pads, max_length - ids.shape[1])
+    if held >= inputs.shape[1] or any(layer.keys is None or len(layer.keys) != len(inputs) for layer in past.layers):
+        raise Unsupported("the cache that was passed does not hold the start of this prompt")
+    return Prompt(inputs[:, held:], pads, max_length - ids.shape[1], past)
+
+
+def _check_tokens(ids: torch.Tensor, vocabulary: int) -> None:
+    low, high = torch.stack(ids.aminmax()).tolist()
+    if low < 0 or high >= vocabulary:
+        raise UnknownToken(
+            f"token id {low if low < 0 else high} is outside the model's vocabulary of {vocabulary}: "
+            "use the model's own tokenizer, or call resize_token_embeddings"
+        )
+
+
+def length_limit(criteria: Any) -> int:
+    limits = [criterion.max_length for criterion in criteria if type(criterion) is MaxLengthCriteria]
+    if not limits:
+        raise Unsupported("the call has no length limit")
+    return int(min(limits))
+
+
+def read_rules(
+    model: Any, prompt: Prompt, config: Any, processors: Any, criteria: Any, streamer: Any, run_ahead: bool
+) -> Rules:
+    max_length = length_limit(criteria)
+    shift = prompt.end - (max_length - prompt.new_tokens)  # Embeddings take up slots, but are not among the ids.
+    positions = getattr(model.config, "max_position_embeddings", None) or max_length + shift
+    pad = compat.pad_token(config) if any(hasattr(criterion, "eos_token_id") for criterion in criteria) else None
+    return Rules(
+        max_length=max_length,
+        processors=narrowed(processors),
+        criteria=[criterion for criterion in criteria if type(criterion) is not MaxLengthCriteria],
+        sample=bool(config.do_sample),
+        pad=None if pad is None else int(pad),
+        vocabulary=model.get_input_embeddings().weight.shape[0],
+        # A step too many must not run past the end of a table of positions.
+        run_ahead_until=positions - shift if run_ahead else 0,
+        restart_at=_rope_switch(model, prompt),
+        streamer=streamer,
+        keep_scores=bool(config.return_dict_in_generate and config.output_scores),
+        keep_logits=bool(config.return_dict_in_generate and config.output_logits),
+    )
+
+
+def _rope_switch(model: Any, prompt: Prompt) -> int | None:
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    switch: int = rope["original_max_position_embeddings"] + min(prompt.pads) + 1
+    if (prompt.start or prompt.end) >= switch or prompt.end + prompt.new_tokens <= switch:
+        return None
+    if prompt.start or prompt.inputs.dim() != 2:
+        raise Unsupported("the call may reach the long-rope switch, and starts from a cache or from embeddings")
+    return switch

@@ -1,0 +1,136 @@
+"""The fused step through whole small models, against stock transformers."""
+
+import dataclasses
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+import hotlap
+from hotlap.llm import fused
+from tests.models import FUSED, calls, candidates, decode_graph, prompts, reasons, tiny
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_it_gives_stocks_tokens(name):
+    model, batches = tiny(name), [prompts(9), prompts(1, 12, 5)]
+    want = [model.generate(**batch, max_new_tokens=6) for batch in batches]
+    hotlap.tune(model, strategy="fused")
+    for batch, tokens in zip(batches, want, strict=True):
+        assert torch.equal(model.generate(**batch, max_new_tokens=6), tokens)
+    assert (decode_graph(model)["winner"], calls(model)) == ("fused", (2, 0))
+
+
+def test_float16_is_as_close_to_float32_as_stock_is():
+    candidate = candidates(hotlap.tune(tiny("phi3", torch.float16), strategy="fused"))["fused"]
+    assert 1e-4 < candidate["error"] <= candidate["allowed_error"] < 0.03
+
+
+def _with_blocks(change):
+    return lambda weights: dataclasses.replace(weights, blocks=[change(block) for block in weights.blocks])
+
+
+BUGS = {
+    "window": _with_blocks(lambda block: dataclasses.replace(block, window=block.window + 1)),
+    "scale": _with_blocks(lambda block: dataclasses.replace(block, scale=block.scale * 1.1)),
+    "rotation": lambda weights: dataclasses.replace(weights, rope_scaling=-1.0),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("bug", [*BUGS, "padding"])
+def test_a_planted_bug_never_wins(monkeypatch, bug, dtype):
+    read, attend = fused.read_weights, fused.attend
+    if bug == "padding":
+        monkeypatch.setattr(fused, "attend", lambda *a, **k: attend(*a[:5], torch.zeros_like(a[5]), *a[6:], **k))
+    else:
+        monkeypatch.setattr(fused, "read_weights", lambda model: BUGS[bug](read(model)))
+    model = hotlap.tune(tiny("llama" if bug == "padding" else "phi3", dtype), backends=["fused"])
+    assert (candidates(model)["fused"]["status"], decode_graph(model)["winner"]) == ("wrong", "eager")
+
+
+def _with_own_layer(model):
+    model.model.layers[1].mlp.down_proj.__class__ = type("Mine", (nn.Linear,), {})
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: tiny("gpt2"), "not gpt2"),
+        (lambda: tiny(hidden_act="gelu"), "GELU"),
+        (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
+        (lambda: _with_own_layer(tiny()), "down_proj, a Mine"),
+        (lambda: get_peft_model(tiny(), LoraConfig(use_dora=True)).eval(), "not plain LoRA"),
+    ],
+)
+def test_what_it_does_not_know_rules_it_out(make, reason):
+    candidate = candidates(hotlap.tune(make(), backends=["fused"]))["fused"]
+    assert candidate["status"] == "unsupported" and reason in candidate["reason"]
+
+
+def test_long_rope_switches_like_a_full_forward_pass():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 3, "long_factor": [3.0, 5.0, 9.0]}
+    shape = {"original_max_position_embeddings": 16, "sliding_window": None, "partial_rotary_factor": 0.5}
+    model = tiny("phi3", rope_parameters=rope, **shape)
+    want = ids = prompts(13)["input_ids"]
+    for _ in range(7):
+        want = torch.cat([want, model(want).logits[:, -1:].argmax(-1)], 1)
+    hotlap.tune(model, strategy="fused", batch_sizes=[1])
+    assert torch.equal(model.generate(ids, max_new_tokens=7), want)
+    assert torch.equal(model.generate(ids, max_new_tokens=2), want[:, :15])
+    assert calls(model) == (2, 0)
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_adapters_can_be_switched_disabled_and_merged_after_tuning(name):
+    def adapted():
+        first = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        model = get_peft_model(tiny(name, num_hidden_layers=1), first)
+        model.add_adapter("other", LoraConfig(r=3, target_modules=["v_proj", "o_proj"], init_lora_weights=False))
+        return model.eval()
+
+    def logits(model):
+        def run():
+            options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+            return model.generate(**prompts(6), **options).logits[1]
+
+        found = [run()]
+        with model.disable_adapter():
+            found.append(run())
+        model.set_adapter("other")
+        found.append(run())
+        model.merge_adapter()
+        return torch.stack([*found, run()])
+
+    want, model = logits(adapted()), hotlap.tune(adapted(), strategy="fused")
+    assert not torch.allclose(want[0], want[1], atol=0.01) and not torch.allclose(want[1], want[2], atol=0.01)
+    torch.testing.assert_close(logits(model), want, rtol=1e-4, atol=1e-4)
+    assert calls(model) == (4, 0), reasons(model)
+
+
+def test_the_next_call_uses_new_weights():
+    model, stock, batch = hotlap.tune(tiny("phi3"), strategy="fused", batch_sizes=[1]), tiny("phi3"), prompts(5)
+
+    def train(model):
+        model(**batch, labels=batch["input_ids"]).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+    def resize(model):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(111, mean_resizing=False)
+
+    changes = [
+        lambda model: None,
+        train,
+        lambda model: model.load_state_dict(tiny("phi3", seed=1).state_dict()),
+        lambda model: model.load_state_dict(tiny("phi3", seed=2).state_dict(), assign=True),
+        resize,
+    ]
+    for change in changes:
+        change(model), change(stock)
+        options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+        got, want = (one.generate(**batch, **options).logits for one in (model, stock))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+    assert calls(model) == (len(changes), 0)

@@ -1,0 +1,225 @@
+"""A tuned generate() against the stock one."""
+
+import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from peft import PromptTuningConfig, get_peft_model
+from transformers import DynamicCache, GenerationConfig, StaticCache
+
+import hotlap
+from hotlap.llm import compat
+from tests.models import DEVICE, Collector, calls, prompts, reasons, tiny
+
+BACKEND = "fused" if DEVICE == "cuda" else "eager"
+
+
+@pytest.fixture
+def stock():
+    return tiny("mistral")
+
+
+@pytest.fixture
+def model():
+    return hotlap.tune(tiny("mistral"), strategy=BACKEND)
+
+
+def same(model, stock, **options):
+    return torch.equal(model.generate(**options), stock.generate(**options))
+
+
+def test_rows_end_at_their_own_eos(model, stock):
+    batch = prompts(7, 3, 1)
+    free = stock.generate(**batch, max_new_tokens=20)
+    ends = [int(free[row, 7 + step]) for row, step in enumerate((2, 9, 5))]
+    got = model.generate(**batch, max_new_tokens=20, eos_token_id=ends)
+    assert torch.equal(got, stock.generate(**batch, max_new_tokens=20, eos_token_id=ends))
+    assert got.shape[1] < 20 and (got[:, -1] == 0).any() and calls(model) == (1, 0)
+
+
+def test_lengths_and_batch_sizes_change_in_any_order_and_the_cache_grows(model, stock, monkeypatch):
+    monkeypatch.setattr("hotlap.llm.decoders.HEADROOM_BYTES", 0)
+    shapes = [((3,), 4), ((1, 1), 1), ((2,), 530), ((300, 2, 9), 3), ((1,), 5), ((250,), 7)]
+    for lengths, new in shapes:
+        assert same(model, stock, **prompts(*lengths), max_new_tokens=new)
+    assert calls(model) == (len(shapes), 0)
+
+
+def test_a_row_does_not_depend_on_its_batch_mates(model):
+    batch = prompts(4, 15)
+    alone = model.generate(batch["input_ids"][:1, -4:], max_new_tokens=12)
+    assert torch.equal(model.generate(**batch, max_new_tokens=12)[:1, 11:], alone)
+
+
+def test_sampling_has_stocks_distribution_and_is_repeatable(model, stock):
+    options = prompts(4) | {"do_sample": True, "temperature": 0.7, "top_k": 4, "top_p": 0.9, "max_new_tokens": 2}
+
+    def counts(one, seed, **changes):
+        torch.manual_seed(seed)
+        ids = one.generate(**options | changes, num_return_sequences=2000)
+        return torch.bincount(ids[:, 4] * 101 + ids[:, 5], minlength=101**2).double()
+
+    def chi_square(a, b):
+        return ((a - b) ** 2 / (a + b)).nansum()
+
+    got = counts(model, 1)
+    assert torch.equal(got, counts(model, 1)) and calls(model) == (2, 0)
+    # At most 16 pairs can occur; with 15 degrees of freedom, 1 in 10,000 fair draws exceeds 44.3.
+    assert chi_square(got, counts(stock, 2)) < 44.3 < chi_square(got, counts(stock, 2, temperature=0.4))
+
+
+def test_the_models_own_generation_config_applies(model, stock):
+    for one in (model, stock):
+        one.generation_config.update(repetition_penalty=3.0, max_new_tokens=15)
+    assert same(model, stock, **prompts(5))
+    assert same(model, stock, **prompts(5), generation_config=GenerationConfig(max_length=9))
+    assert calls(model) == (2, 0)
+
+
+def test_streamers_and_callbacks_see_what_stock_shows_them(model, stock):
+    def run(one):
+        seen, streamer = [], Collector()
+
+        def processor(ids, scores):
+            seen.append(ids.tolist())
+            return scores.roll(1, -1)
+
+        def criterion(ids, scores, **_):
+            seen.append(ids.tolist())
+            return torch.full((len(ids),), ids.shape[1] >= 9, device=ids.device)
+
+        options = {"logits_processor": [processor], "stopping_criteria": [criterion], "streamer": streamer}
+        return one.generate(**prompts(4), max_new_tokens=20, **options).tolist(), seen, streamer.seen
+
+    assert run(model) == run(stock) and calls(model) == (1, 0)
+
+
+def test_a_second_turn_continues_from_the_returned_cache(model, stock):
+    def chat(one):
+        name = compat.cache_argument(one)
+        first = one.generate(**prompts(6, 3), max_new_tokens=9, return_dict_in_generate=True)
+        one.generate(**prompts(8, 8, seed=3), max_new_tokens=9)  # It must not disturb the cache that was handed out.
+        ids = torch.cat([first.sequences, prompts(4, 4, seed=1)["input_ids"]], 1)
+        mask = torch.cat([prompts(6, 3)["attention_mask"], torch.ones_like(ids[:, 6:])], 1)
+        second = one.generate(ids, attention_mask=mask, max_new_tokens=5, **{name: first[name]})
+        return second, first[name].get_seq_length(), [layer.keys for layer in first[name].layers]
+
+    torch.testing.assert_close(chat(model), chat(stock), rtol=1e-4, atol=1e-4)
+    assert calls(model) == (3, 0)
+
+
+def test_an_empty_cache_that_was_passed_is_filled(model):
+    cache = DynamicCache()
+    model.generate(**prompts(5), max_new_tokens=3, **{compat.cache_argument(model): cache})
+    assert (cache.get_seq_length(), calls(model)) == (7, (1, 0))
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (lambda model: {"num_beams": 2}, "beam search"),
+        (lambda model: {"prompt_lookup_num_tokens": 2}, "assisted"),
+        (lambda model: {"output_hidden_states": True}, "output_hidden_states"),
+        (lambda model: {"position_ids": torch.arange(3, 9, device=DEVICE)[None]}, "position_ids"),
+        (lambda model: {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1]], device=DEVICE)}, "on the left"),
+        (
+            lambda model: {compat.cache_argument(model): StaticCache(model.config, 20), "disable_compile": True},
+            "StaticCache",
+        ),
+    ],
+)
+def test_other_options_run_the_stock_code_and_say_why_once(model, stock, caplog, options, reason):
+    for _ in range(2):
+        got, want = (one.generate(**prompts(6) | options(one), max_new_tokens=5) for one in (model, stock))
+        assert torch.equal(got, want)
+    assert calls(model) == (0, 2) and reason in reasons(model) and reason in str(hotlap.report(model))
+    assert sum(reason in record.message for record in caplog.records if record.name == "hotlap") == 1
+    assert same(model, stock, **prompts(6), max_new_tokens=5) and calls(model) == (1, 2)
+
+
+def test_hooks_run_through_the_stock_code(model):
+    seen = []
+    with model.model.layers[1].register_forward_hook(lambda *_: seen.append(1)):
+        model.generate(**prompts(3), max_new_tokens=4)
+    model.generate(**prompts(3), max_new_tokens=4)
+    assert (len(seen), calls(model)) == (4, (1, 1)) and "hook" in reasons(model)
+
+
+def test_another_dtype_or_mode_runs_the_stock_code(model, stock):
+    assert same(model.train(), stock.train(), **prompts(3), max_new_tokens=4)
+    with torch.autocast(DEVICE):
+        assert same(model.eval(), stock.eval(), **prompts(3), max_new_tokens=4)
+    assert same(model.double(), stock.double(), **prompts(3), max_new_tokens=4)
+    assert same(model.float(), stock.float(), **prompts(3), max_new_tokens=4)
+    assert calls(model) == (1, 3) and all(word in reasons(model) for word in ("training", "autocast", "dtype"))
+
+
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_prompt_tuning_runs_the_stock_code():
+    model = get_peft_model(tiny(), PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")).eval()
+    want = model.generate(**prompts(4), max_new_tokens=5)
+    assert torch.equal(hotlap.tune(model, backends=["eager"]).generate(**prompts(4), max_new_tokens=5), want)
+    assert calls(model) == (0, 1)
+
+
+def test_inference_mode_may_come_and_go(model, stock):
+    with torch.inference_mode():
+        assert same(model, stock, **prompts(3), max_new_tokens=4, repetition_penalty=2.0)
+    assert same(model, stock, **prompts(4), max_new_tokens=4) and calls(model) == (2, 0)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError, torch.OutOfMemoryError])
+def test_the_next_call_works_after_an_error(model, stock, error):
+    def fail(ids, scores):
+        if ids.shape[1] == 6:
+            raise error
+        return scores
+
+    with pytest.raises(error):
+        model.generate(**prompts(3), max_new_tokens=9, logits_processor=[fail])
+    assert same(model, stock, **prompts(3), max_new_tokens=9) and calls(model) == (2, 0)
+
+
+def test_a_callback_may_call_generate(model, stock):
+    def nested(ids, scores):
+        model.generate(**prompts(2, seed=5), max_new_tokens=2)
+        return scores
+
+    got = model.generate(**prompts(3), max_new_tokens=4, logits_processor=[nested])
+    assert torch.equal(got, stock.generate(**prompts(3), max_new_tokens=4)) and calls(model) == (1, 4)
+
+
+@pytest.mark.parametrize("token", [101, -1])
+def test_a_token_outside_the_vocabulary_is_a_python_error(model, stock, token):
+    with pytest.raises(hotlap.HotlapError, match="outside the model's vocabulary of 101"):
+        model.generate(torch.tensor([[3, token]], device=DEVICE), max_new_tokens=2)
+    assert same(model, stock, **prompts(3), max_new_tokens=3)
+
+
+def test_threads_and_later_calls_leave_results_alone(model, stock):
+    options = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_scores": True}
+    batches = [prompts(*range(2, 3 + seed % 3), seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda batch: model.generate(**batch, **options), batches))
+    for batch, got in zip(batches, outputs, strict=True):
+        want = stock.generate(**batch, **options)
+        torch.testing.assert_close((got.sequences, got.scores), (want.sequences, want.scores), rtol=1e-4, atol=1e-4)
+    assert calls(model) == (8, 0)
+
+
+def test_copies_are_ordinary_untuned_models(model, stock, tmp_path):
+    assert same(model, stock, **prompts(3), max_new_tokens=3)
+    assert model.state_dict().keys() == stock.state_dict().keys()
+    model.save_pretrained(tmp_path)
+    torch.save(model, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    twins = [copy.deepcopy(model), loaded, type(model).from_pretrained(tmp_path).to(DEVICE)]
+    with torch.no_grad():
+        model.lm_head.weight.neg_()
+    for twin in twins:
+        assert same(twin, stock, **prompts(3), max_new_tokens=3)
+    assert calls(model) == (1, 0)
+    assert same(hotlap.tune(twins[0], strategy=BACKEND), stock, **prompts(3), max_new_tokens=3)
+    assert calls(twins[0]) == (1, 0)

@@ -1,0 +1,92 @@
+"""Small models with random weights that are sharp enough for a wrong rotation, mask or window to show."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import hotlap
+from tests.conftest import HAS_GPU
+
+DEVICE = "cuda" if HAS_GPU else "cpu"
+
+BASE = {
+    "vocab_size": 101, "hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 700,
+    "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
+}  # fmt: skip
+LLAMA3_ROPE = {
+    "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}  # fmt: skip
+SHAPES = {
+    "llama": ("llama", {}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "num_key_value_heads": 1}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "phi3": ("phi3", {"num_key_value_heads": 4, "sliding_window": 11}),
+    "mistral": ("mistral", {"sliding_window": 9, "head_dim": 16}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}),
+    "gpt2": ("gpt2", {}),
+    "gemma3": ("gemma3_text", {"head_dim": 16, "sliding_window": 6, "sliding_window_pattern": 2}),
+    "mixtral": ("mixtral", {"num_local_experts": 3}),
+}
+FUSED = ["llama", "llama3", "llama-biased", "phi3", "mistral", "qwen2", "qwen3"]
+
+
+def sharpen(model, attention=1.5):
+    """Weights that keep activations near unit size, and attention scores well away from uniform."""
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.dim() == 1:
+                weight.normal_(0.0 if "bias" in name else 1.0, 0.2)
+            elif "embed" in name or ".wte" in name:
+                weight.normal_(0, 0.3 if model.config.tie_word_embeddings else 1.0)
+            else:
+                gain = attention if any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn")) else 1.0
+                weight.normal_(0, gain / weight.shape[-1] ** 0.5)
+    return model
+
+
+def tiny(name="llama", dtype=torch.float32, seed=0, **changes):
+    kind, shape = SHAPES.get(name, (name, {}))
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **BASE | shape | changes), dtype=dtype)
+    return sharpen(model).eval().to(DEVICE)
+
+
+def prompts(*lengths, seed=0, vocabulary=101):
+    """A batch that is padded on the left."""
+    longest = max(lengths)
+    mask = (torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]).long()
+    ids = torch.randint(2, vocabulary, mask.shape, generator=torch.Generator().manual_seed(seed)) * mask
+    return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE)}
+
+
+def calls(model):
+    counts = hotlap.report(model).to_dict()["calls"]
+    return counts["tuned"], counts["fallback"]
+
+
+def reasons(model):
+    return " ".join(hotlap.report(model).to_dict()["fallback_reasons"])
+
+
+def decode_graph(model):
+    return next(graph for graph in hotlap.report(model).to_dict()["graphs"] if graph["name"] == "decode")
+
+
+def candidates(model):
+    return {candidate["backend"]: candidate for candidate in decode_graph(model)["candidates"]}
+
+
+class Collector:
+    """A streamer."""
+
+    def __init__(self):
+        self.seen = []
+
+    def put(self, tokens):
+        assert tokens.device.type == "cpu"
+        self.seen.append(tokens.tolist())
+
+    def end(self):
+        self.seen.append("end")
