@@ -4,14 +4,17 @@ import sys
 
 import typer
 
+from hotlap.cli.benchmark import benchmark, benchmark_all
 from hotlap.cli.grab import grab
 from hotlap.cli.status import status
+from hotlap.cli.tune import tune
 from hotlap.errors import HotlapError
 
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Plain help starts faster.
     # Options are declared with underscores; this accepts hyphens too.
     context_settings={
         "token_normalize_func": lambda word: word.replace("-", "_"),
@@ -25,6 +28,9 @@ def _hotlap() -> None:
     """Tune and benchmark PyTorch inference, and get GPUs on a shared server."""
 
 
+app.command("tune")(tune)
+app.command("benchmark")(benchmark)
+app.command("benchmark-all")(benchmark_all)
 app.command("grab", context_settings={"allow_interspersed_args": False})(grab)
 app.command("status")(status)
 
@@ -35,3 +41,16 @@ def main(args: list[str] | None = None) -> None:
     except HotlapError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)
+
+
+# The same commands under bare names, for command lines written for NVIDIA AITune's LLM example.
+def tune_main() -> None:
+    main(["tune", *sys.argv[1:]])
+
+
+def benchmark_main() -> None:
+    main(["benchmark", *sys.argv[1:]])
+
+
+def benchmark_all_main() -> None:
+    main(["benchmark-all", *sys.argv[1:]])

@@ -1,0 +1,110 @@
+"""What `hotlap benchmark` does not measure, on a GPU with random weights.
+
+python benchmarks/generation.py [phi3] [lora]
+"""
+
+import functools
+import os
+import statistics
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast, TextIteratorStreamer
+
+import hotlap
+from hotlap.bench.loading import load_config, load_model
+from hotlap.bench.spec import ModelSpec
+from hotlap.llm.decoders import PlainDecoder, Prompt
+from hotlap.llm.forward import Forward
+from hotlap.llm.generate import inference
+from hotlap.llm.stock import Transcript, random_prompt
+from hotlap.tuning.reference import upcast
+from hotlap.tuning.timing import clock
+from hotlap.tuning.verify import relative_error
+
+
+def load(shape: str) -> Any:
+    spec = ModelSpec(str(Path(__file__).parent / shape), random_weights=True)
+    return load_model(spec, load_config(spec))
+
+
+def generate(model: Any, isl: int, osl: int, seed: int = 0, **options: Any) -> Any:
+    prompt = random_prompt(model, isl, [0], seed)
+    return model.generate(**prompt, max_new_tokens=osl, eos_token_id=model.config.vocab_size, pad_token_id=0, **options)
+
+
+@functools.cache
+def tokenizer(size: int) -> PreTrainedTokenizerFast:
+    words = models.WordLevel({f"w{index}": index for index in range(size)}, "w0")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words))
+
+
+def stream(model: Any, isl: int, osl: int, seed: int) -> None:
+    """As a chat server does: one thread generates, and another reads the text."""
+    streamer = TextIteratorStreamer(tokenizer(model.config.vocab_size), skip_prompt=True, timeout=60)
+    thread = threading.Thread(target=generate, args=(model, isl, osl, seed), kwargs={"streamer": streamer})
+    thread.start()
+    assert len("".join(streamer).split()) == osl
+    thread.join()
+
+
+def speed(name: str, model: Any, call: Any = generate, base: float | None = None, **options: Any) -> float:
+    call(model, 128, 8, 0, **options)
+    times = [clock(lambda seed=seed: call(model, 128, 1024, seed, **options), model.device) for seed in (1, 2)]
+    assert hotlap.report(model).to_dict()["calls"]["fallback"] == 0
+    result = 1024 / statistics.mean(times)
+    print(f"{name}: {result:.1f} tokens/s" + (f", {result / base:.1%}" if base else ""), flush=True)
+    return result
+
+
+def check_past_the_window(model: Any) -> None:
+    out = generate(model, 2000, 512, return_dict_in_generate=True, output_logits=True)
+    ids, logits, forward = out.sequences, torch.stack(out.logits, 1), Forward(model)
+    del out
+    with inference(model.device):
+        transcript = Transcript(Prompt(ids[:, :2000], (0,), 512), ids[:, 2000:], logits, None)
+        stock = transcript.replay(PlainDecoder(forward, use_cache=True), slice(None))
+        with upcast(model, torch.float32):
+            reference = forward.span(ids[:, :-1], 0, ids.new_zeros(1), False, None, keep=512)
+    past = slice(model.config.sliding_window - 2000 + 1, None)
+    ours, theirs = (relative_error([one[:, past]], [reference[:, past]]) for one in (logits, stock))
+    print(f"2000,512, logits past the window against float32: tuned {ours:.2%}, stock {theirs:.2%}")
+    assert ours <= 1.5 * theirs
+
+
+def phi3() -> None:
+    model = load("phi-3-mini")
+    weights = torch.cuda.memory_allocated()
+    seconds = clock(lambda: hotlap.tune(model), model.device)
+    text = str(hotlap.report(model))
+    print(text[text.index("decode: candidates") :])
+    print(
+        f"tune: {seconds:.1f} s; weights {weights / 1e9:.2f} GB, peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB"
+    )
+    greedy = speed("greedy", model)
+    speed("sampling", model, base=greedy, do_sample=True, temperature=0.7, top_p=0.9, top_k=50)
+    speed("streaming", model, stream, base=greedy)
+    check_past_the_window(model)
+
+
+def lora() -> None:
+    from peft import LoraConfig, get_peft_model
+
+    model = hotlap.tune(load("llama-2-7b"), batch_sizes=[1])
+    plain = speed("Llama-2-7B", model)
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    adapter = LoraConfig(r=16, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
+    model = hotlap.tune(get_peft_model(hotlap.untune(model), adapter).eval(), batch_sizes=[1])
+    speed("with an unmerged rank-16 LoRA", model, base=plain)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ |= {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
+        for part in sys.argv[1:] or ["phi3", "lora"]:
+            {"phi3": phi3, "lora": lora}[part]()

@@ -1,0 +1,1 @@
+"""Benchmarks of `generate`: scenarios, their results, and comparisons."""

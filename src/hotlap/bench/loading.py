@@ -1,0 +1,150 @@
+"""Loads the model that a command names, and refuses early what could not work."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
+
+from hotlap.bench.spec import Lengths, ModelSpec
+from hotlap.errors import HotlapError, describe
+
+log = logging.getLogger("hotlap")
+
+
+def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
+    name, path = spec.model_id, Path(spec.model_id).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise HotlapError(f'--model_id "{name}": this folder has no config.json')
+    if not path.is_dir() and (path.is_file() or name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise HotlapError(f'--model_id "{name}" is not a folder: give the folder with config.json, or a Hub name')
+    with _explained(name):
+        config = AutoConfig.from_pretrained(_location(name), trust_remote_code=False)
+
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        kind = "an encoder-decoder" if config.is_encoder_decoder else "an encoder-only" if encoder else "a"
+        raise HotlapError(f'"{name}" is {kind} {config.model_type} model: give a causal language model')
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    for pair in lengths:
+        if positions and sum(pair) > positions:
+            raise HotlapError(f'"{pair}" makes {sum(pair)} tokens, but "{name}" has {positions} positions: shorten it')
+    return config
+
+
+def load_model(spec: ModelSpec, config: Any, cached_tokens: int = 0) -> Any:
+    device = _device(spec.device)
+    # Most CPUs are far slower in half precision.
+    saved = config.dtype if device.type != "cpu" and config.dtype else torch.float32
+    dtype = saved if spec.dtype == "auto" else getattr(torch, spec.dtype)
+    with _explained(spec.model_id):
+        _check_memory(config, dtype, device, cached_tokens)
+    log.info("loading %s in %s on %s", spec.model_id, str(dtype).removeprefix("torch."), device)
+    if spec.random_weights:
+        torch.manual_seed(0)
+        with device:
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    else:
+        with _explained(spec.model_id):
+            model = AutoModelForCausalLM.from_pretrained(_location(spec.model_id), config=config, dtype=dtype)
+    if spec.adapter is not None:
+        model = _with_adapter(model, spec.adapter)
+    return model.to(device).eval()
+
+
+def load_tokenizer(spec: ModelSpec) -> Any:
+    with _explained(spec.model_id):
+        tokenizer = AutoTokenizer.from_pretrained(_location(spec.model_id), trust_remote_code=False)
+    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
+        raise HotlapError(f'"{spec.model_id}" has no tokenizer files: add them, or pass --random_weights')
+    return tokenizer
+
+
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
+            raise
+        raise HotlapError("out of memory: use a smaller --batch_size, shorter lengths or a smaller model") from None
+
+
+def _location(name: str) -> str:
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+def _device(text: str | None) -> torch.device:
+    if text in (None, "cuda") and torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    if text in (None, "cpu"):
+        return torch.device("cpu")
+    assert text is not None
+    if not torch.cuda.is_available() or int(text.removeprefix("cuda:")) >= torch.cuda.device_count():
+        raise HotlapError(f"--device {text}: PyTorch sees {torch.cuda.device_count()} GPUs here, so try --device cpu")
+    torch.cuda.set_device(text)
+    return torch.device(text)
+
+
+def _check_memory(config: Any, dtype: torch.dtype, device: torch.device, cached_tokens: int) -> None:
+    if getattr(config, "quantization_config", None):
+        return
+    with torch.device("meta"):
+        weights = sum(weight.nbytes for weight in AutoModelForCausalLM.from_config(config, dtype=dtype).parameters())
+    text, cache = config.get_text_config(), 0
+    if heads := getattr(text, "num_attention_heads", None):
+        size = getattr(text, "head_dim", None) or text.hidden_size // heads
+        kv_heads = getattr(text, "num_key_value_heads", None) or heads
+        cache = 2 * text.num_hidden_layers * kv_heads * size * dtype.itemsize * cached_tokens
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if weights + cache > free:
+        raise HotlapError(
+            f"too little memory on {device}: the weights need {weights / 1e9:.1f} GB and the KV cache "
+            f"{cache / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free. Use a smaller model, --dtype or --batch_size"
+        )
+
+
+def _with_adapter(model: Any, adapter: str) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise HotlapError("--adapter needs PEFT: pip install peft") from None
+    try:
+        return PeftModel.from_pretrained(model, _location(adapter))
+    except Exception as error:
+        raise HotlapError(
+            f'--adapter "{adapter}" did not load ({describe(error)}): give the folder of an adapter for this model'
+        ) from None
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """transformers raises many kinds of error for a model that it cannot load, most of them very long."""
+    try:
+        yield
+    except (HotlapError, MemoryError):
+        raise
+    except Exception as error:
+        text = f"{error} {error.__cause__!r}".lower()
+        if Path(_location(name)).is_dir():
+            hint = ". To run it from its config alone, pass --random_weights" if "no file named" in text else ""
+            cause = f"{describe(error).rstrip('.')}{hint}"
+        elif "gated" in text:
+            cause = "it is gated: accept its terms on the Hugging Face Hub, and log in with `hf auth login`"
+        elif any(sign in text for sign in ("couldn't connect", "offline", "connecterror", "client has been closed")):
+            cause = "the Hugging Face Hub cannot be reached, and it is not cached: check the network, or give a folder"
+        elif "valid model identifier" in text or "repo id must" in text:
+            cause = "it is neither a folder nor a model on the Hugging Face Hub: check the name"
+        else:
+            cause = describe(error)
+        raise HotlapError(f'cannot load "{name}": {cause}') from None

@@ -1,0 +1,70 @@
+"""What a benchmark watches beside the clock: compilations, memory, other users of the card, and the machine."""
+
+import contextlib
+import platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch._dynamo.utils import counters
+
+from hotlap.gpus.watch import Watch, watch_card
+
+
+@contextlib.contextmanager
+def compilations() -> Iterator[list[str]]:
+    """Yield a list that, after the block, names each graph that torch.compile built and each new Triton kernel."""
+    found: list[str] = []
+    graphs = counters["stats"]["unique_graphs"]
+    with contextlib.ExitStack() as stack:
+        if triton := sys.modules.get("triton"):
+            stack.callback(
+                setattr, triton.knobs.runtime, "jit_post_compile_hook", triton.knobs.runtime.jit_post_compile_hook
+            )
+            triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: found.append(fn.name)
+        yield found
+    found += ["torch.compile"] * (counters["stats"]["unique_graphs"] - graphs)
+
+
+def take_peak_memory(device: torch.device) -> int:
+    """On a GPU, the most that tensors have held since the last call; on a CPU, that the process ever has."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def other_users(device: torch.device) -> contextlib.AbstractContextManager[Watch]:
+    if device.type != "cuda":
+        return contextlib.nullcontext(Watch(shared=None))
+    return watch_card(str(torch.cuda.get_device_properties(device).uuid))
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    packages = {package: _version(package) for package in ("hotlap", "torch", "transformers", "triton")}
+    return {"device": name, "threads": torch.get_num_threads(), "python": platform.python_version(), **packages}
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or "CPU"
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

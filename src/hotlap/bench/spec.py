@@ -1,0 +1,48 @@
+"""What to benchmark, as plain data. It needs no torch, so bad input is refused at once."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hotlap.errors import HotlapError
+
+
+class Lengths(NamedTuple):
+    isl: int  # input tokens
+    osl: int  # output tokens
+
+    def __str__(self) -> str:
+        return f"{self.isl},{self.osl}"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    model_id: str
+    device: str | None = None
+    dtype: str = "auto"
+    random_weights: bool = False
+    adapter: str | None = None
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str  # "vanilla" or "aot"
+    cache: str
+    lengths: Sequence[Lengths]
+    batch_size: int
+    iterations: int
+    warmup_iters: int
+    backends: Sequence[str] | None = None
+
+
+def parse_lengths(texts: Sequence[str]) -> list[Lengths]:
+    pairs = []
+    for text in texts:
+        words = re.sub(r"\s*,\s*", ",", text).replace(";", " ").split()
+        if not words or not all(re.fullmatch(r"[0-9]{1,9},[0-9]{1,9}", word) for word in words):
+            raise HotlapError(f'--sequence_lengths "{text}": expected pairs like "128,1024" or "128,512 256,1024"')
+        pairs += [Lengths(*map(int, word.split(","))) for word in words]
+        if any(0 in pair for pair in pairs):
+            raise HotlapError(f'--sequence_lengths "{text}": input and output lengths must be at least 1')
+    return pairs

@@ -1,0 +1,149 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hotlap import HotlapError
+from hotlap.bench.spec import parse_lengths
+from hotlap.cli import main
+from tests.models import tiny
+
+SHAPES = Path(__file__).parents[1] / "benchmarks"
+SMALL = ["--device", "cpu", "--random_weights", "--backends", "eager"]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, quick):
+    monkeypatch.chdir(tmp_path)
+    tiny().config.save_pretrained("=[red]tiny")
+    return "=[red]tiny"
+
+
+@pytest.fixture
+def hotlap(capsys):
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            main([str(word) for word in words])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_tune_shows_tables_winners_and_both_answers(hotlap, folder, cache):
+    code, out, err = hotlap("tune", "--model-id", folder, "--cache", cache, "--max_new_tokens", 5, *SMALL)
+    assert code == 0 and "recording" in err
+    for part in ("prefill inputs: Tensors", "decode: candidates", "eager wins", "Original model", "are the same"):
+        assert part in out
+
+
+@pytest.mark.parametrize("scenario", ["aot", "vanilla"])
+@pytest.mark.parametrize("cache", ["static", "dynamic", "no_cache"])
+def test_benchmark_writes_a_row_for_each_pair(hotlap, folder, scenario, cache):
+    words = ["--scenario", scenario, "--cache", cache, "--sequence_lengths", "1,4 6,1", "--batch-size", 2]
+    code, out, _ = hotlap("benchmark", "--model_id", folder, *words, "--output", "rows.json", *SMALL)
+    data = json.loads(Path("rows.json").read_text())
+    assert code == 0 and folder in out and data["version"] == 1 and data["environment"]["dtype"] == "float32"
+    assert [(row["isl"], row["osl"]) for row in data["rows"]] == [(1, 4), (6, 1)]
+    for row in data["rows"]:
+        assert (row["scenario"], row["cache"], row["batch_size"], row["recompiles"]) == (scenario, cache, 2, 0)
+        assert row["backend"] == ("eager" if scenario == "aot" else "stock")
+        assert row["tokens_per_second"] == pytest.approx(2 * row["osl"] / row["mean_time"])
+        assert row["min_time"] <= row["mean_time"] <= row["max_time"]
+
+
+def test_benchmark_loads_weights_and_an_adapter(hotlap, folder):
+    tiny().save_pretrained("base")
+    get_peft_model(tiny(), LoraConfig(task_type="CAUSAL_LM")).save_pretrained("lora")
+    words = ["--model_id", "base", "--adapter", "lora", "--sequence_lengths", "2,2", "--output", "rows.json"]
+    assert hotlap("benchmark", *words, "--device", "cpu", "--backends", "eager")[0] == 0
+    assert json.loads(Path("rows.json").read_text())["rows"][0]["backend"] == "eager"
+
+
+def test_benchmark_all_compares_scenarios(hotlap, folder):
+    code, out, _ = hotlap("benchmark-all", "--model_id", folder, "--sequence_lengths", "2,3", "--run_baseline", *SMALL)
+    rows = list(csv.DictReader(Path("benchmark_all.csv").read_text().splitlines()))
+    names = [f"{row['scenario']} {row['cache']}" for row in rows]
+    assert code == 0 and names == ["aot static", "vanilla static", "vanilla dynamic", "vanilla no_cache"]
+    assert all(name in out for name in names) and rows[0]["model"] == f"'{folder}"
+    aot, *vanilla = (float(row["tokens_per_second"]) for row in rows)
+    assert float(rows[0]["speedup"]) == pytest.approx(aot / max(vanilla))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--sequence_lengths", "128x1024"], 'expected pairs like "128,1024"'),
+        (["--sequence_lengths", "0,5"], "at least 1"),
+        (["--sequence_lengths", "600,101"], "has 700 positions"),
+        (["--output", "rows.txt"], ".csv or .json"),
+        (["--output", "missing/rows.csv"], "create the folder"),
+        (["--device", "tpu"], 'expected "cpu"'),
+        (["--backends", "warp"], "unknown backend"),
+        (["--model_id", "./missing"], "not a folder"),
+        (["--model_id", "."], "no config.json"),
+        (["--model_id", "bert"], "encoder-only"),
+        (["--model_id", "t5"], "encoder-decoder"),
+        (["--batch_size", "999999999"], "too little memory"),
+        ([], "pass --random_weights"),
+        (["--random_weights", "--adapter", "."], "did not load"),
+        pytest.param(["--model_id", "hotlap-tests/no-such-model"], "cannot load", marks=pytest.mark.hub),
+    ],
+)
+def test_bad_input_gets_one_short_line(hotlap, folder, words, message):
+    for kind in ("bert", "t5"):
+        AutoConfig.for_model(kind).save_pretrained(kind)
+    lengths = [] if "--sequence_lengths" in words else ["--sequence_lengths", "4,4"]
+    code, out, err = hotlap("benchmark", "--model_id", folder, "--device", "cpu", *lengths, *words)
+    last = err.splitlines()[-1]
+    assert (code, out) == (1, "") and last.startswith("error: ") and message in last and len(last) < 450
+
+
+def test_no_network_is_named_as_the_cause(tmp_path):
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, "-m", "hotlap", "tune", "--device", "cpu"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 1 and "cannot be reached" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("name", ["tune", "benchmark", "benchmark-all"])
+def test_the_bare_commands_are_installed_and_their_help_needs_no_torch(name):
+    script = Path(sys.executable).with_name(name)
+    if not script.exists():
+        pytest.skip("hotlap is not installed")
+    done = subprocess.run([sys.executable, "-X", "importtime", script, "--help"], capture_output=True, text=True)
+    assert f"Example: hotlap {name} " in done.stdout and "typer" in done.stderr and "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(("shape", "billions"), [("phi-3-mini", 3.82), ("llama-3.1-8b", 8.03), ("qwen3-0.6b", 0.60)])
+def test_the_shipped_shapes_have_the_real_models_sizes(shape, billions):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SHAPES / shape))
+    assert model.num_parameters() / 1e9 == pytest.approx(billions, abs=0.006)
+
+
+sizes = st.integers(1, 99999)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.tuples(sizes, sizes), min_size=1), st.sampled_from([",", ", "]), st.sampled_from([" ", "; ", "\n"]))
+def test_lengths_are_read_back(pairs, comma, gap):
+    assert parse_lengths([gap.join(f"{isl}{comma}{osl}" for isl, osl in pairs)]) == pairs
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text("0129, ;-x²٣"))
+def test_any_text_gives_lengths_or_a_clear_error(text):
+    try:
+        assert min(map(min, parse_lengths([text]))) >= 1
+    except HotlapError as error:
+        assert "--sequence_lengths" in str(error)
