@@ -4,6 +4,7 @@ python benchmarks/kernel_search.py phi-3-mini:1:640 llama-3.2-1b:8:256     # sha
 """
 
 import dataclasses
+import json
 import multiprocessing
 import os
 import sys
@@ -41,7 +42,7 @@ def options(role: str, batch: int) -> list[Tile | Split]:
 
 def set_up(job: str, **changes: int) -> tuple[FusedStep, State, float]:
     shape, batch, context = job.split(":")
-    config = AutoConfig.from_pretrained(Path(__file__).parent / shape, **changes)
+    config = AutoConfig.for_model(**json.loads((Path(__file__).parent / shape / "config.json").read_text()) | changes)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config).eval()
     layout = layout_of(model)

@@ -1,6 +1,7 @@
 """Real shapes with sharpened random weights, in half precision."""
 
 import gc
+import json
 import random
 from pathlib import Path
 
@@ -18,9 +19,9 @@ pytestmark = pytest.mark.gpu
 
 
 def shaped(name, dtype):
-    """Two layers: with more, the rounding of sharp random weights alone puts stock over 3% off."""
-    config = AutoConfig.from_pretrained(Path(__file__).parents[2] / "benchmarks" / name)
-    config.num_hidden_layers = 2
+    """Two layers, because the rounding in a full stack of random ones puts stock itself over 3% off."""
+    shape = json.loads((Path(__file__).parents[2] / "benchmarks" / name / "config.json").read_text())
+    config = AutoConfig.for_model(**shape | {"num_hidden_layers": 2})
     torch.manual_seed(0)
     with torch.device("cuda"):
         return sharpen(AutoModelForCausalLM.from_config(config, dtype=dtype), attention=1.3).eval()

@@ -12,13 +12,12 @@ from hotlap.kernels.linear import linear
 from hotlap.kernels.settings import INTERPRETED, Card, Settings, split_for, tile_for
 from hotlap.llm.architectures import Weights, read_weights
 from hotlap.llm.state import State
-from hotlap.llm.steps import replay
+from hotlap.llm.steps import Replaying
 
 
-class FusedStep:
+class FusedStep(Replaying):
     def __init__(self, weights: Weights, card: Card) -> None:
         self.weights, self.card = weights, card
-        self.cuda_graph = False
 
     @classmethod
     def of(cls, model: Any) -> "FusedStep":
@@ -32,11 +31,7 @@ class FusedStep:
         return cls(weights, card)
 
     def __call__(self, state: State) -> torch.Tensor:
-        if not state.slot.is_cuda:
-            return self.launch(state)
-        logits = replay(state, self, functools.partial(self.launch, state))
-        self.cuda_graph = True
-        return logits
+        return self.replay(state, functools.partial(self.launch, state)) if state.slot.is_cuda else self.launch(state)
 
     def settings(self, state: State) -> Settings:
         block, batch = self.weights.blocks[0], state.batch

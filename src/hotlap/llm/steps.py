@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from hotlap.backends import Backend, Runner
-from hotlap.backends.capture import capture
+from hotlap.backends.capture import Captured, capture
 from hotlap.graphs.graph import Graph
 from hotlap.llm.cache import cache_view
 from hotlap.llm.forward import Forward
@@ -28,29 +28,37 @@ class Step(nn.Module):
         return self.call(state.tokens, state.slot - pads, mask, cache_view(state, state.slot, len(slots)))[:, 0].float()
 
 
-def replay(state: State, key: object, function: Runner) -> torch.Tensor:
-    """Replay `function` over `state` as a CUDA graph, which is captured the first time that `key` comes up."""
-    if key not in state.replays:
-        state.replays[key] = capture(function, share_with=next(iter(state.replays.values()), None))
-    return state.replays[key]()  # type: ignore[no-any-return]
+class Replaying:
+    """Base of the steps that run as CUDA graphs."""
+
+    # All of a step's graphs share this one's memory pool. PyTorch would keep a dead graph's own pool reserved.
+    first: Captured | None = None
+
+    @property
+    def cuda_graph(self) -> bool:
+        return self.first is not None
+
+    def replay(self, state: State, function: Runner, key: object = None) -> torch.Tensor:
+        """Replay `function`, which is captured the first time that `key` comes up for `state`."""
+        if (self, key) not in state.replays:
+            state.replays[self, key] = capture(function, share_with=self.first)
+            self.first = self.first or state.replays[self, key]
+        return state.replays[self, key]()  # type: ignore[no-any-return]
 
 
-class CompiledStep:
+class CompiledStep(Replaying):
     """A step compiled once for all lengths. On a GPU it is captured once per granule of the cache that is in use."""
 
     def __init__(self, compiled: Runner) -> None:
         self.compiled = compiled
-        self.cuda_graph = False
 
     def __call__(self, state: State) -> torch.Tensor:
-        if state.slot.device.type != "cuda":
+        if not state.slot.is_cuda:
             return self.compiled(state, _slots(state.length + 1, state.slot.device))  # type: ignore[no-any-return]
         span = round_up(state.length + 1)
         if span not in state.scratch:
             state.scratch[span] = _slots(span, state.slot.device)
-        logits = replay(state, (self, span), functools.partial(self.compiled, state, state.scratch[span]))
-        self.cuda_graph = True
-        return logits
+        return self.replay(state, functools.partial(self.compiled, state, state.scratch[span]), span)
 
 
 def _slots(count: int, device: torch.device) -> torch.Tensor:
