@@ -58,14 +58,16 @@ def choose(monkeypatch, backends, timings):
 def test_only_a_right_candidate_wins(monkeypatch):
     runners = {"off": lambda x: x * 1.05, "nan": lambda x: x * math.nan, "short": lambda x: x[1:], "broken": lambda: 0}
     backends = [Fake(name, runner) for name, runner in (runners | {"right": torch.clone}).items()]
-    winner, statuses = choose(monkeypatch, backends, {"eager": Timing(1, 0), "right": Timing(0.5, 0)})
+    winner, statuses = choose(monkeypatch, backends, {"eager": Timing((1, 1, 1)), "right": Timing((0.5, 0.5, 0.5))})
     assert winner == "right"
     assert list(statuses.values()) == ["passed", "wrong", "wrong", "wrong", "failed", "won"]
 
 
-@pytest.mark.parametrize("timing", [Timing(1.2, 0), Timing(0.99, 0), Timing(0.9, 0.3)])
+@pytest.mark.parametrize("timing", [Timing((1.2, 1.2, 1.2)), Timing((0.99, 0.99, 0.99)), Timing((0.9, 1.3, 0.8))])
 def test_eager_wins_unless_it_is_clearly_beaten(monkeypatch, timing):
-    assert choose(monkeypatch, [Fake("other", torch.clone)], {"eager": Timing(1, 0), "other": timing})[0] == "eager"
+    assert (
+        choose(monkeypatch, [Fake("other", torch.clone)], {"eager": Timing((1, 1, 1)), "other": timing})[0] == "eager"
+    )
 
 
 def test_half_precision_may_be_half_again_as_far_off_as_stock():

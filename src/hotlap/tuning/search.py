@@ -19,7 +19,6 @@ log = logging.getLogger("hotlap")
 
 LOWEST_LATENCY = "latency"
 GOOD_ENOUGH = 0.6  # The share of the bandwidth limit at which a slow build is no longer worth its wait.
-SMALLEST_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -104,8 +103,5 @@ def _good_enough(timings: dict[str, Timing], trial: Trial) -> str | None:
 
 
 def _lowest_latency(timings: dict[str, Timing], baseline: str) -> str:
-    best = min(timings, key=lambda name: timings[name].seconds)
-    if baseline not in timings:
-        return best
-    noise = max(SMALLEST_GAIN * timings[baseline].seconds, (timings[baseline].spread + timings[best].spread) / 2)
-    return best if timings[baseline].seconds - timings[best].seconds > noise else baseline
+    better = [name for name in timings if baseline not in timings or timings[name].clearly_beats(timings[baseline])]
+    return min(better, key=lambda name: timings[name].seconds, default=baseline)

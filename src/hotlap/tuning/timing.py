@@ -11,12 +11,21 @@ import torch
 MOST_ROUNDS = 15
 ROUND_SECONDS = 0.02
 TOTAL_SECONDS = 1.5
+SMALLEST_GAIN = 0.02
 
 
 @dataclass(frozen=True)
 class Timing:
-    seconds: float  # the median round, per call
-    spread: float  # between the quartiles
+    rounds: tuple[float, ...]  # seconds per call
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.rounds)
+
+    def clearly_beats(self, other: "Timing") -> bool:
+        """Rounds are compared in pairs, because the two of a pair ran under the same load."""
+        wins = sum(mine < (1 - SMALLEST_GAIN) * theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True))
+        return wins >= 0.75 * len(self.rounds)
 
 
 def synchronize(device: torch.device) -> None:
@@ -40,10 +49,7 @@ def time_calls(calls: Mapping[str, Callable[[], object]], device: torch.device) 
     repeats = {name: max(1, min(1000, int(ROUND_SECONDS / seconds))) for name, seconds in once.items()}
     count = max(3, min(MOST_ROUNDS, int(TOTAL_SECONDS / sum(max(s, ROUND_SECONDS) for s in once.values()))))
     rounds = [{name: clock(call, device, repeats[name]) for name, call in calls.items()} for _ in range(count)]
-    quartiles = {
-        name: statistics.quantiles([times[name] for times in rounds], n=4, method="inclusive") for name in calls
-    }
-    return {name: Timing(median, high - low) for name, (low, median, high) in quartiles.items()}
+    return {name: Timing(tuple(times[name] for times in rounds)) for name in calls}
 
 
 @functools.cache
