@@ -9,7 +9,7 @@ import triton.language as tl
 
 from hotlap.kernels.overlap import wait_for_inputs
 
-ROWS = 64
+ROWS = 128
 
 
 class LowRank(NamedTuple):
@@ -19,14 +19,12 @@ class LowRank(NamedTuple):
 
 
 @triton.jit
-def _add_one(
-    total, row, low, UP, scale,
-    FIRST: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    if RANK > 0:
-        r, own = tl.arange(0, BLOCK)[None, :], row[:, None] - FIRST
-        up = tl.load(UP + own * RANK + r, (own >= 0) & (own < OUTPUTS) & (r < RANK), 0.0)
-        total += tl.sum(up.to(tl.float32) * tl.load(low + r, r < RANK, 0.0), 1) * scale
+def _add_one(total, row, low, UP, scale, FIRST: tl.constexpr, OUTPUTS: tl.constexpr, RANK: tl.constexpr):
+    # A thread keeps its row to itself, so nothing goes through shared memory.
+    own = row - FIRST
+    for r in tl.range(RANK, loop_unroll_factor=16):
+        up = tl.load(UP + own * RANK + r, (own >= 0) & (own < OUTPUTS), 0.0)
+        total += up.to(tl.float32) * (tl.load(low + r) * scale)
     return total
 
 
@@ -35,14 +33,14 @@ def _expand(
     LOW, OUT, UP0, UP1, UP2, scale0, scale1, scale2,
     F0: tl.constexpr, F1: tl.constexpr, F2: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
     R0: tl.constexpr, R1: tl.constexpr, R2: tl.constexpr,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     row, sample = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     low = LOW + sample * (R0 + R1 + R2)
     wait_for_inputs(OVERLAP)
-    total = _add_one(tl.zeros((ROWS,), tl.float32), row, low, UP0, scale0, F0, N0, R0, BLOCK)
-    total = _add_one(total, row, low + R0, UP1, scale1, F1, N1, R1, BLOCK)
-    total = _add_one(total, row, low + R0 + R1, UP2, scale2, F2, N2, R2, BLOCK)
+    total = _add_one(tl.zeros((ROWS,), tl.float32), row, low, UP0, scale0, F0, N0, R0)
+    total = _add_one(total, row, low + R0, UP1, scale1, F1, N1, R1)
+    total = _add_one(total, row, low + R0 + R1, UP2, scale2, F2, N2, R2)
     tl.store(OUT + sample.to(tl.int64) * WIDTH + row, total, row < WIDTH)
 
 
@@ -59,6 +57,6 @@ def expand(low: torch.Tensor, adapters: Sequence[tuple[int, LowRank]], width: in
     _expand[triton.cdiv(width, ROWS), len(low)](
         low, out, *(one.up for one in three), *(one.scale for one in three),
         *firsts, *(len(one.up) for one in three), *[*ranks, 0, 0][:3],
-        width, ROWS, triton.next_power_of_2(max(ranks)), overlap, launch_pdl=overlap,
+        width, ROWS, overlap, launch_pdl=overlap,
     )  # fmt: skip
     return out
