@@ -21,7 +21,7 @@ from hotlap.bench.loading import load_config, load_model
 from hotlap.bench.spec import ModelSpec
 from hotlap.llm.decoders import PlainDecoder, Prompt
 from hotlap.llm.forward import Forward
-from hotlap.llm.generate import inference
+from hotlap.llm.mode import inference
 from hotlap.llm.stock import Transcript, random_prompt
 from hotlap.tuning.reference import upcast
 from hotlap.tuning.timing import clock

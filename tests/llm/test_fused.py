@@ -134,3 +134,19 @@ def test_the_next_call_uses_new_weights():
         got, want = (one.generate(**batch, **options).logits for one in (model, stock))
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
     assert calls(model) == (len(changes), 0)
+
+
+def test_an_adapter_that_is_loaded_after_tuning_is_verified_and_fast(monkeypatch):
+    def logits(model, **lora):
+        torch.manual_seed(0)
+        adapted = get_peft_model(model, LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM", **lora))
+        options = prompts(4) | {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+        return adapted.generate(**options).logits, adapted.merge_and_unload().generate(**options).logits
+
+    model, stock = hotlap.tune(tiny(num_hidden_layers=1), strategy="fused", batch_sizes=[1]), tiny(num_hidden_layers=1)
+    torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
+    assert calls(model) == (2, 0), reasons(model)
+
+    monkeypatch.setattr("hotlap.llm.architectures.active_adapter", lambda layer: None)  # a planted bug
+    torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
+    assert calls(model) == (3, 1) and "allowed" in reasons(model)

@@ -193,8 +193,9 @@ def test_a_callback_may_call_generate(model, stock):
 
 @pytest.mark.parametrize("token", [101, -1])
 def test_a_token_outside_the_vocabulary_is_a_python_error(model, stock, token):
-    with pytest.raises(hotlap.HotlapError, match="outside the model's vocabulary of 101"):
-        model.generate(torch.tensor([[3, token]], device=DEVICE), max_new_tokens=2)
+    for beams in (1, 2):
+        with pytest.raises(hotlap.HotlapError, match="outside the model's vocabulary of 101"):
+            model.generate(torch.tensor([[3, token]], device=DEVICE), max_new_tokens=2, num_beams=beams)
     assert same(model, stock, **prompts(3), max_new_tokens=3)
 
 
@@ -223,3 +224,70 @@ def test_copies_are_ordinary_untuned_models(model, stock, tmp_path):
     assert calls(model) == (1, 0)
     assert same(hotlap.tune(twins[0], strategy=BACKEND), stock, **prompts(3), max_new_tokens=3)
     assert calls(twins[0]) == (1, 0)
+
+
+def test_a_second_turn_may_pass_only_its_new_tokens(model, stock):
+    def chat(one):
+        name = compat.cache_argument(one)
+        first = one.generate(**prompts(2), max_new_tokens=2, return_dict_in_generate=True)
+        ids = torch.cat([first.sequences[:, -1:], prompts(7, seed=1)["input_ids"]], 1)
+        mask = ids.new_ones(1, 3 + 8)
+        return one.generate(ids, attention_mask=mask, max_new_tokens=6, **{name: first[name]}).tolist()
+
+    assert chat(model) == chat(stock) and calls(model) == (2, 0)
+
+
+def test_the_default_device_does_not_matter(model, stock):
+    batch = prompts(5, 2)
+    want = stock.generate(**batch, max_new_tokens=4)
+    with torch.device("meta"):
+        got = model.generate(**batch, max_new_tokens=4)
+    assert torch.equal(got, want) and calls(model) == (1, 0)
+
+
+def test_a_huge_length_limit_costs_nothing(model, stock):
+    assert same(model, stock, **prompts(3), max_new_tokens=10**12, eos_token_id=list(range(50)))
+    assert calls(model) == (1, 0)
+
+
+def test_a_callback_may_wait_for_another_threads_call(model, monkeypatch):
+    monkeypatch.setattr("hotlap.llm.generate.STALL_SECONDS", 0.05)
+
+    def waiting(ids, scores):
+        pool.submit(model.generate, **prompts(2), max_new_tokens=1).result(timeout=60)
+        return scores
+
+    with ThreadPoolExecutor(1) as pool:
+        model.generate(**prompts(3), max_new_tokens=1, logits_processor=[waiting])
+    assert calls(model) == (1, 1) and "stalled" in reasons(model)
+
+
+def test_generate_may_be_wrapped_after_tuning(model, stock):
+    tuned = model.generate
+    model.generate = lambda **options: tuned(**options)
+    assert same(model, stock, **prompts(3), max_new_tokens=2)
+    model.generate = tuned
+    assert calls(model) == (1, 0)
+
+
+def _with_own_inputs():
+    class Own(type(model := tiny())):
+        def prepare_inputs_for_generation(self, *args, **kwargs):
+            return super().prepare_inputs_for_generation(*args, **kwargs)
+
+    model.__class__ = Own
+    return model
+
+
+def _long_rope_llama():
+    factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 60}
+    return tiny(rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, "factor": 2.0, **factors})
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [(_with_own_inputs, "of its own"), (_long_rope_llama, "long-rope"), (lambda: tiny(sliding_window=300), "window")],
+)
+def test_models_whose_stock_loop_does_more_run_it(make, reason):
+    model = hotlap.tune(make(), backends=["eager"])
+    assert same(model, make(), **prompts(58), max_new_tokens=6) and reason in reasons(model)

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hotlap
-from hotlap.llm.generate import inference
+from hotlap.llm.mode import inference
 from hotlap.llm.stock import Transcript
 from hotlap.llm.tune import DECODE
 from tests.models import calls, candidates, prompts, sharpen, tiny

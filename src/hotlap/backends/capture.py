@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,20 @@ class Captured:
 
 @functools.cache
 def _side_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    # PyTorch deals streams out from a small pool. At this priority, other code is unlikely to get the same one.
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying a dead CUDA graph would break the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def capture(function: Callable[[], Any], share_with: Captured | None = None) -> Captured:
@@ -34,7 +48,7 @@ def capture(function: Callable[[], Any], share_with: Captured | None = None) -> 
     `torch.cuda.graph` would also wait for the device and empty its allocator, which is too slow inside a call.
     """
     stream, graph = _side_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, _without_collection():
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):

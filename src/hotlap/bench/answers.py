@@ -34,6 +34,10 @@ class Question:
         positions = getattr(text, "max_position_embeddings", None) or len(self.ids) + new_tokens
         if not self.ids:
             raise HotlapError("--prompt is empty: give it some text")
+        if max(self.ids) >= text.vocab_size:
+            raise HotlapError(
+                f"the tokenizer gives id {max(self.ids)}, past the model's vocabulary: use the model's own"
+            )
         if len(self.ids) >= positions:
             raise HotlapError(f"--prompt has {len(self.ids)} tokens, but the model has {positions} positions: cut it")
         self.new_tokens = min(new_tokens, positions - len(self.ids))
@@ -60,6 +64,4 @@ def side_by_side(original: Answer, tuned: Answer) -> Text:
     if original.tokens == tuned.tokens:
         return text.append("The answers are the same.")
     same = next(i for i, (a, b) in enumerate(zip([*original.tokens, -1], [*tuned.tokens, -2], strict=False)) if a != b)
-    return text.append(
-        f"The answers part after {same} tokens: in half precision, any change of kernel can flip a near-tie."
-    )
+    return text.append(f"The answers part after {same} tokens: any change of kernel can flip a near-tie.")

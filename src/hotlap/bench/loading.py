@@ -35,6 +35,9 @@ def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
     if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         kind = "an encoder-decoder" if config.is_encoder_decoder else "an encoder-only" if encoder else "a"
         raise HotlapError(f'"{name}" is {kind} {config.model_type} model: give a causal language model')
+    heads = [getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
+    if isinstance(heads[0], int) and isinstance(heads[1], int) and heads[0] % max(heads[1], 1):
+        raise HotlapError(f'"{name}": num_key_value_heads must divide num_attention_heads, so correct its config.json')
     positions = getattr(config.get_text_config(), "max_position_embeddings", None)
     for pair in lengths:
         if positions and sum(pair) > positions:
@@ -63,11 +66,11 @@ def load_model(spec: ModelSpec, config: Any, cached_tokens: int = 0) -> Any:
 
 
 def load_tokenizer(spec: ModelSpec) -> Any:
+    folder = Path(_location(spec.model_id))
+    if folder.is_dir() and not any(file.name.startswith(("tokenizer", "vocab", "spiece")) for file in folder.iterdir()):
+        raise HotlapError(f'"{spec.model_id}" has no tokenizer files: add them, or use --random_weights and no text')
     with _explained(spec.model_id):
-        tokenizer = AutoTokenizer.from_pretrained(_location(spec.model_id), trust_remote_code=False)
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise HotlapError(f'"{spec.model_id}" has no tokenizer files: add them, or pass --random_weights')
-    return tokenizer
+        return AutoTokenizer.from_pretrained(_location(spec.model_id), trust_remote_code=False)
 
 
 @contextlib.contextmanager

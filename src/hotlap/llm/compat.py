@@ -52,6 +52,12 @@ def forget_static_cache_length(model: nn.Module) -> None:
     vars(model).pop("_previous_max_cache_length", None)
 
 
+def foreign_loop_method(model: Any) -> str | None:
+    """A method that the stock loop calls and ours does not, if someone else has written it."""
+    names = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill", "_sample")
+    return next((n for n in names if not getattr(type(model), n).__module__.startswith("transformers.")), None)
+
+
 def adapter_state(module: nn.Module) -> str | None:
     """What decides the output of one of PEFT's layers, beside its weights."""
     found = vars(module)

@@ -12,52 +12,67 @@ from transformers import GenerationMixin
 
 from hotlap.errors import Unsupported
 from hotlap.llm import compat
-from hotlap.tuning.attach import Override
 
 
 @dataclass(frozen=True)
 class Condition:
-    verified: Hashable  # If this changes, what was verified is no longer what would run.
-    bound: Hashable  # If this changes, steps that hold on to addresses have to be built again.
+    verified: Hashable  # If this changes, the tuning no longer applies.
+    adapters: Hashable  # If this changes, the winner has to be verified again.
+    bound: Hashable  # If this changes, steps that hold on to addresses and constants have to be built again.
 
 
-def examine(model: Any) -> Condition:
+def examine(model: Any, *, tuned: bool = False) -> Condition:
     """Raise `Unsupported` for a model that only the stock code runs correctly. This runs before every call."""
-    if type(model).generate is not GenerationMixin.generate:
-        raise Unsupported("the model has a generate() of its own")
-    for name, value in vars(model).items():  # PEFT's prompt tuning works this way.
-        own = getattr(type(model), name, None)
-        if inspect.isfunction(own) and not isinstance(value, Override) and not _calls(value, own):
-            raise Unsupported(f"the model's {name} was replaced")
+    _check_methods(model, tuned)
     if getattr(model, "hf_quantizer", None) is not None:
         raise Unsupported("the model is quantised by another library")
     if compat.has_global_hooks():
         raise Unsupported("forward hooks are registered for all modules")
 
-    kinds: list[type] = []
-    formats: set[tuple[torch.device, torch.dtype]] = set()
-    bound: list[Hashable] = []
-    modules = [model]
-    for module in modules:  # The list grows as it is walked, which is several times faster than `modules()`.
-        modules += filter(lambda child: child is not None, module._modules.values())
-        if compat.has_user_hooks(module):
-            raise Unsupported(f"a {type(module).__name__} has a forward hook")
-        if "forward" in module.__dict__:
-            raise Unsupported(f"the forward of a {type(module).__name__} was replaced, as happens with offloading")
-        if module.training and type(module) not in (nn.Linear, nn.Embedding):  # Resizing makes new ones of these.
-            raise Unsupported("the model is in training mode: call model.eval()")
-        kinds.append(type(module))
-        bound.append(compat.adapter_state(module))
+    # Index 0 is for the model's own parts, and 1 for those of adapters.
+    kinds: tuple[list[type], ...] = ([], [])
+    formats: tuple[set[tuple[torch.device, torch.dtype]], ...] = (set(), set())
+    bound: list[Hashable] = [getattr(model.config, "sliding_window", None)]
+    stack = [(model, False)]
+    while stack:  # This is several times faster than `modules()`.
+        module, added = stack.pop()
+        adapter = compat.adapter_state(module)
+        added |= adapter is not None
+        _check_module(module, added)
+        stack += [
+            (child, added and name != "base_layer") for name, child in module._modules.items() if child is not None
+        ]
+        kinds[added].append(type(module))
+        bound.append(adapter or (module.__dict__.get("scaling"), module.__dict__.get("variance_epsilon")))
         for weight in module._parameters.values():
             if weight is not None:
-                formats.add((weight.device, weight.dtype))
+                formats[added].add((weight.device, weight.dtype))
                 bound.append((weight.data_ptr(), weight.shape))
         bound += [buffer.data_ptr() for buffer in module._buffers.values() if buffer is not None]
-    if len({device for device, _ in formats}) > 1:
+    if len({device for device, _ in formats[0] | formats[1]}) > 1:
         raise Unsupported("the model is spread over several devices")
-    return Condition((tuple(kinds), frozenset(formats), model.config._attn_implementation), tuple(bound))
+    own, adapters = ((tuple(kinds[index]), frozenset(formats[index])) for index in (0, 1))
+    return Condition((own, model.config._attn_implementation), adapters, tuple(bound))
 
 
-def _calls(method: Any, function: Any) -> bool:
-    """A copy of a tuned model has its own generate() as a partial."""
-    return (method.func if isinstance(method, functools.partial) else getattr(method, "__func__", None)) is function
+def _check_methods(model: Any, tuned: bool) -> None:
+    if type(model).generate is not GenerationMixin.generate:
+        raise Unsupported("the model has a generate() of its own")
+    if name := compat.foreign_loop_method(model):
+        raise Unsupported(f"the model has a {name} of its own")
+    for name, value in vars(model).items():  # PEFT's prompt tuning works this way.
+        own = getattr(type(model), name, None)
+        # A copy of a tuned model has its own generate() as a partial.
+        function = value.func if isinstance(value, functools.partial) else getattr(value, "__func__", None)
+        if inspect.isfunction(own) and function is not own and not (tuned and name == "generate"):
+            raise Unsupported(f"the model's {name} was replaced")
+
+
+def _check_module(module: nn.Module, added: bool) -> None:
+    if compat.has_user_hooks(module):
+        raise Unsupported(f"a {type(module).__name__} has a forward hook")
+    if "forward" in module.__dict__:
+        raise Unsupported(f"the forward of a {type(module).__name__} was replaced, as happens with offloading")
+    # Resizing the vocabulary and adding an adapter make new modules, which start in training mode.
+    if module.training and (isinstance(module, nn.Dropout) if added else type(module) not in (nn.Linear, nn.Embedding)):
+        raise Unsupported("the model is in training mode: call model.eval()")

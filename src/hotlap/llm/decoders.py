@@ -33,6 +33,9 @@ class Prompt:
 
 
 class Decoder(Protocol):
+    @property
+    def length(self) -> int: ...
+
     def start(self, prompt: Prompt) -> torch.Tensor: ...
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
@@ -49,6 +52,10 @@ class StaticDecoder:
         self.forward, self.layout, self.step = forward, layout, step
         self.state: State | None = None
         self.final_length = 0
+
+    @property
+    def length(self) -> int:
+        return state.length if (state := self.state) else 0
 
     def start(self, prompt: Prompt) -> torch.Tensor:
         batch = len(prompt.pads)
@@ -104,6 +111,7 @@ class PlainDecoder:
 
     def __init__(self, forward: Forward, use_cache: bool) -> None:
         self.forward, self.use_cache = forward, use_cache
+        self.length = 0
 
     def start(self, prompt: Prompt) -> torch.Tensor:
         self.pads, self.padded = torch.tensor(prompt.pads, device=prompt.inputs.device), any(prompt.pads)
@@ -128,4 +136,5 @@ class PlainDecoder:
     def _extend(self, ids: torch.Tensor) -> torch.Tensor:
         start = self.ids.shape[1] if self.use_cache else 0
         self.ids = torch.cat([self.ids, ids], 1)
+        self.length = self.ids.shape[1]
         return self.forward.span(self.ids[:, start:], start, self.pads, self.padded, self.cache)[:, 0].float()

@@ -9,33 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from hotlap.errors import Unsupported
+from hotlap.errors import Unsupported, describe
 from hotlap.graphs.record import named_arguments
 from hotlap.llm import compat
 from hotlap.llm.cache import copy_out
 from hotlap.llm.condition import Condition, examine
 from hotlap.llm.decoders import Decoder, StaticDecoder
 from hotlap.llm.loop import decode
-from hotlap.llm.request import CALLBACKS, length_limit, read_prompt, read_rules, screen
+from hotlap.llm.mode import inference
+from hotlap.llm.request import CALLBACKS, check_tokens, length_limit, read_prompt, read_rules, screen
+from hotlap.llm.stock import Transcript
 from hotlap.tuning.attach import Override
 from hotlap.tuning.report import Findings
 
-
-@contextlib.contextmanager
-def inference(device: torch.device) -> Iterator[None]:
-    """The one mode in which steps are built and run, whatever mode the caller is in."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        if device.type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            # cuDNN's attention builds a plan for every new length, which takes longer than a prefill.
-            stack.enter_context(
-                sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-            )
-        yield
+RUNS_AHEAD_ON = ("cuda",)
+STALL_SECONDS = 5.0
 
 
 @dataclass
@@ -46,6 +35,7 @@ class Plan:
     rebuild: Callable[[], Decoder]
     condition: Condition
     batch_sizes: tuple[int, ...]
+    refused: tuple[Condition, str] | None = None  # the last change that it could not follow, and why
 
 
 class TunedGenerate(Override):
@@ -58,44 +48,64 @@ class TunedGenerate(Override):
         self.running = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            arguments = named_arguments(self.signature, args, kwargs)
-            with self.lock:
-                finish = self._prepare(arguments)
+        arguments = named_arguments(self.signature, args, kwargs)
+        check_tokens(self.owner, arguments)
+        with contextlib.ExitStack() as turn:
+            try:
+                finish = self._prepare(arguments, turn)
+            except Unsupported as reason:
+                self.findings.count_fallback(str(reason))
+            else:
                 self.findings.count_tuned()
                 return finish()
-        except _Declined as declined:
-            self.findings.count_fallback(str(declined))
         return self.original(*args, **kwargs)
 
     def close(self) -> None:
         with self.lock:
             self.plan = "the model was untuned"
 
-    def _prepare(self, arguments: dict[str, Any]) -> Callable[[], Any]:
+    def _prepare(self, arguments: dict[str, Any], turn: contextlib.ExitStack) -> Callable[[], Any]:
         """Do everything that may rule the fast path out, none of which the caller can notice."""
-        try:
-            plan = self._current_plan()
-            # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
-            accept = functools.partial(self._accept, plan, arguments)
-            return self.original(**screen(self.owner, arguments), custom_generate=accept)  # type: ignore[no-any-return]
-        except Unsupported as reason:
-            raise _Declined(reason) from None
-
-    def _current_plan(self) -> Plan:
-        plan, model = self.plan, self.owner
-        if isinstance(plan, str):
+        if isinstance(plan := self.plan, str):
             raise Unsupported(plan)
+        forwarded = screen(self.owner, arguments)
+        if torch.is_autocast_enabled(self.owner.device.type):
+            raise Unsupported("autocast is on")
+        self._wait_for_turn(plan)
+        turn.callback(self.lock.release)
         if self.running:
             raise Unsupported("generate() was called from inside another call of it")
-        condition = examine(model)
+        self._follow_changes(plan)
+        # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
+        return self.original(**forwarded, custom_generate=functools.partial(self._accept, plan, arguments))  # type: ignore[no-any-return]
+
+    def _wait_for_turn(self, plan: Plan) -> None:
+        """The call in front may have a callback that is waiting for this one."""
+        while True:
+            before = self.findings.tuned_calls, plan.decoder.length
+            if self.lock.acquire(timeout=STALL_SECONDS):
+                return
+            if before == (self.findings.tuned_calls, plan.decoder.length):
+                raise Unsupported("another thread's call had stalled")
+
+    def _follow_changes(self, plan: Plan) -> None:
+        model = self.owner
+        condition = examine(model, tuned=True)
+        if condition == plan.condition:
+            return
         if condition.verified != plan.condition.verified:
+            plan.decoder.release(everything=True)
             raise Unsupported("the model's device, dtype or layers have changed: call hotlap.tune again")
-        if torch.is_autocast_enabled(model.device.type):
-            raise Unsupported("autocast is on")
-        if condition != plan.condition:
-            plan.decoder, plan.condition = plan.rebuild(), condition
-        return plan
+        if plan.refused and plan.refused[0] == condition:
+            raise Unsupported(plan.refused[1])
+        try:
+            decoder = plan.rebuild()
+            if condition.adapters != plan.condition.adapters:
+                _verify(model, decoder, plan.batch_sizes)
+        except Unsupported as reason:
+            plan.refused = condition, f"the winner cannot run the model as it is now ({reason}): call hotlap.tune again"
+            raise Unsupported(plan.refused[1]) from None
+        plan.decoder, plan.condition = decoder, condition
 
     def _accept(
         self,
@@ -110,7 +120,9 @@ class TunedGenerate(Override):
     ) -> Callable[[], Any]:
         decoder, streamer = plan.decoder, arguments.get("streamer")
         static = isinstance(decoder, StaticDecoder)
-        prompt = read_prompt(model, input_ids, prepared, length_limit(stopping_criteria))
+        prompt = read_prompt(
+            model, input_ids, prepared, arguments.get("attention_mask"), length_limit(stopping_criteria)
+        )
         if not any((size == 1) == (len(input_ids) == 1) for size in plan.batch_sizes):
             kind = "single prompts" if len(input_ids) == 1 else "batches"
             raise Unsupported(f"it was not tuned for {kind}: see batch_sizes")
@@ -118,7 +130,7 @@ class TunedGenerate(Override):
         if not static and (wants_cache or prompt.inputs.dim() != 2):
             raise Unsupported('the call uses a cache or embeddings, which needs tuning with cache="static"')
         # A callback must not see a step that the stock loop would not have taken.
-        run_ahead = input_ids.is_cuda and not any(arguments.get(name) for name in CALLBACKS)
+        run_ahead = input_ids.device.type in RUNS_AHEAD_ON and not any(arguments.get(name) for name in CALLBACKS)
         rules = read_rules(model, prompt, generation_config, logits_processor, stopping_criteria, streamer, run_ahead)
         cache = compat.cache_in(prepared) if wants_cache else None
 
@@ -153,5 +165,13 @@ class TunedGenerate(Override):
         decoder.release(everything=False)
 
 
-class _Declined(Exception):
-    """Keeps a reason to run the stock code apart from an `Unsupported` that a caller's callback raises."""
+def _verify(model: Any, decoder: Decoder, batch_sizes: tuple[int, ...]) -> None:
+    for batch in batch_sizes:
+        with inference(model.device):
+            transcript = Transcript.take(model, 16, [row % 16 for row in range(batch)], 4)
+            try:
+                _, problem = transcript.expectation(slice(None)).check(transcript.replay(decoder, slice(None)))
+            except Exception as error:
+                problem = describe(error)
+        if problem:
+            raise Unsupported(problem)

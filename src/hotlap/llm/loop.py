@@ -35,7 +35,7 @@ class Generated:
 def decode(decoder: Decoder, prompt: Prompt, ids: torch.Tensor, rules: Rules) -> Generated:
     """Continue `ids` [batch, n], which is empty where the prompt is made of embeddings."""
     batch, first = ids.shape
-    out = Generated(torch.cat([ids, ids.new_zeros(batch, rules.max_length - first, dtype=torch.long)], 1))
+    out = Generated(ids.long())
     done = torch.zeros(batch, dtype=torch.bool, device=ids.device)
     host = _Host(first, rules.streamer)
     logits = decoder.start(prompt)
@@ -49,9 +49,11 @@ def decode(decoder: Decoder, prompt: Prompt, ids: torch.Tensor, rules: Rules) ->
         chosen = torch.multinomial(scores.softmax(-1), 1)[:, 0] if rules.sample else scores.argmax(-1)
         # A single row's tokens after its end are cut off below, so they need no padding.
         tokens = chosen if rules.pad is None or batch == 1 else chosen.masked_fill(done, rules.pad)
+        if length > out.ids.shape[1]:
+            out.ids = torch.nn.functional.pad(out.ids, (0, 1024))
         out.ids[:, length - 1] = tokens
         for criterion in rules.criteria:
-            done = done | criterion(out.ids[:, :length], tuple(out.scores) if rules.keep_scores else None)
+            done = done | criterion(out.ids[:, :length].contiguous(), tuple(out.scores) if rules.keep_scores else None)
 
         host.send(tokens, done)
         last = length == rules.max_length

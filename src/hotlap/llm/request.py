@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
 from hotlap.errors import HotlapError, Unsupported
@@ -53,7 +54,7 @@ def screen(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return forwarded
 
 
-def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], max_length: int) -> Prompt:
+def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], given_mask: Any, max_length: int) -> Prompt:
     """From the arguments that `generate` has prepared for its loop."""
     embeddings, mask, past = prepared.get("inputs_embeds"), prepared.get("attention_mask"), compat.cache_in(prepared)
     inputs = ids if embeddings is None else embeddings
@@ -61,32 +62,39 @@ def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], max_len
         raise Unsupported("the inputs are not on the model's device")
     if ids.dim() != 2 or ids.is_floating_point() or inputs.shape[1] == 0 or max_length <= ids.shape[1]:
         raise Unsupported("the prompt is empty or malformed, or leaves no room for a new token")
-    if embeddings is None:
-        _check_tokens(ids, model.get_input_embeddings().weight.shape[0])
-
-    pads = (0,) * len(inputs)
-    if mask is not None:
-        mask = mask.cpu()
-        if mask.shape != inputs.shape[:2]:
-            raise Unsupported("the attention mask has another shape than the prompt")
-        counts = (mask == 0).sum(1)
-        if not (mask == (torch.arange(mask.shape[1]) >= counts[:, None])).all() or not mask[:, -1].all():
-            raise Unsupported("the batch is not padded on the left only")
-        pads = tuple(counts.tolist())
+    if mask is None:  # `generate` drops a mask of ones, but its length tells where the prompt starts.
+        mask = torch.ones(len(inputs), (inputs if given_mask is None else given_mask).shape[1], device="cpu")
+    pads = _left_padding(mask.cpu())
 
     held = 0 if past is None else int(past.get_seq_length())
-    if not held:
-        return Prompt(inputs, pads, max_length - ids.shape[1])
-    if held >= inputs.shape[1] or any(layer.keys is None or len(layer.keys) != len(inputs) for layer in past.layers):
+    if mask.shape == inputs.shape[:2]:
+        inputs = inputs[:, held:]
+    elif mask.shape != (len(inputs), held + inputs.shape[1]) or embeddings is not None:
+        raise Unsupported("the attention mask has another shape than the prompt")
+    if held and (not inputs.shape[1] or any(one.keys is None or len(one.keys) != len(inputs) for one in past.layers)):
         raise Unsupported("the cache that was passed does not hold the start of this prompt")
-    return Prompt(inputs[:, held:], pads, max_length - ids.shape[1], past)
+    return Prompt(inputs, pads, max_length - ids.shape[1], past if held else None)
 
 
-def _check_tokens(ids: torch.Tensor, vocabulary: int) -> None:
+def _left_padding(mask: torch.Tensor) -> tuple[int, ...]:
+    counts = (mask == 0).sum(1)
+    if not (mask == (torch.arange(mask.shape[1], device="cpu") >= counts[:, None])).all() or not mask[:, -1].all():
+        raise Unsupported("the batch is not padded on the left only")
+    return tuple(counts.tolist())
+
+
+def check_tokens(model: Any, arguments: dict[str, Any]) -> None:
+    """On a GPU, looking up an unknown token would end the CUDA context."""
+    ids = arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
+    table = model.get_input_embeddings()
+    if not isinstance(table, nn.Embedding) or hasattr(model.config, "text_config"):
+        return  # Such a model may give ids past its table a meaning of their own.
+    if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or not ids.numel():
+        return
     low, high = torch.stack(ids.aminmax()).tolist()
-    if low < 0 or high >= vocabulary:
+    if low < 0 or high >= table.num_embeddings:
         raise UnknownToken(
-            f"token id {low if low < 0 else high} is outside the model's vocabulary of {vocabulary}: "
+            f"token id {low if low < 0 else high} is outside the model's vocabulary of {table.num_embeddings}: "
             "use the model's own tokenizer, or call resize_token_embeddings"
         )
 
@@ -128,6 +136,6 @@ def _rope_switch(model: Any, prompt: Prompt) -> int | None:
     switch: int = rope["original_max_position_embeddings"] + min(prompt.pads) + 1
     if (prompt.start or prompt.end) >= switch or prompt.end + prompt.new_tokens <= switch:
         return None
-    if prompt.start or prompt.inputs.dim() != 2:
-        raise Unsupported("the call may reach the long-rope switch, and starts from a cache or from embeddings")
+    if prompt.start or prompt.inputs.dim() != 2 or not model.config.model_type.startswith("phi"):
+        raise Unsupported("the call may reach the long-rope switch, which is served only for Phi, from token ids")
     return switch

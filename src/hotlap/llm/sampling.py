@@ -1,4 +1,4 @@
-"""Makes transformers' sampling filters cheaper without changing what they keep."""
+"""Makes transformers' sampling filters cheaper. Only which of several equal scores top-p keeps may differ."""
 
 import math
 from typing import Any

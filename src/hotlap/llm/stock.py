@@ -1,5 +1,6 @@
 """Runs the untouched model: to record its graphs, and for the outputs that candidates are held to."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
+from hotlap.errors import Unsupported
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
 from hotlap.llm import compat
@@ -19,7 +21,8 @@ from hotlap.tuning.verify import Expectation
 # Overrides whatever the model's own generation config asks for.
 GREEDY = {
     "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "penalty_alpha": None, "stop_strings": None,
-    "max_time": None, "prompt_lookup_num_tokens": None, "max_length": None,
+    "max_time": None, "exponential_decay_length_penalty": None,
+    "prompt_lookup_num_tokens": None, "max_length": None,
 }  # fmt: skip
 
 
@@ -34,7 +37,7 @@ def random_prompt(model: Any, length: int, pads: Sequence[int], seed: int = 0) -
 
 def _generate(model: Any, prompt: dict[str, torch.Tensor], new_tokens: int, **options: Any) -> Any:
     options |= GREEDY | {"eos_token_id": None, "pad_token_id": 0, "disable_compile": True}
-    return model.generate(**prompt, max_new_tokens=new_tokens, **options)
+    return type(model).generate(model, **prompt, max_new_tokens=new_tokens, **options)
 
 
 def phase_of(arguments: dict[str, Any]) -> str:
@@ -67,7 +70,11 @@ def layout_of(model: Any) -> Layout:
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
     with torch.no_grad():
         Forward(model).span(ids, 0, ids[:, 0], False, cache)
-    return Layout.of(cache)
+    layout = Layout.of(cache)
+    settings = inspect.signature(type(model.config.get_text_config()).__init__).parameters
+    if any(layout.windows) and not {"sliding_window", "attention_chunk_size"} & set(settings):
+        raise Unsupported("the config has a sliding window, which this architecture applies only through its cache")
+    return layout
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from hotlap.llm.backends import step_backends
 from hotlap.llm.condition import examine
 from hotlap.llm.decoders import Decoder, PlainDecoder, Prompt, StaticDecoder
 from hotlap.llm.forward import Forward
-from hotlap.llm.generate import Plan, TunedGenerate, inference
+from hotlap.llm.generate import Plan, TunedGenerate
 from hotlap.llm.limit import fastest_step
+from hotlap.llm.mode import inference
 from hotlap.llm.state import Layout
 from hotlap.llm.steps import Step
 from hotlap.llm.stock import Transcript, layout_of, positions_of, random_prompt, record_graphs
