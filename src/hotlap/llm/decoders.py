@@ -69,7 +69,7 @@ class StaticDecoder:
             torch._foreach_zero_([*self.state.keys, *self.state.values])
         state = self.state
         state.padded = any(prompt.pads)
-        state.pads.copy_(torch.tensor(prompt.pads))
+        state.pads.copy_(torch.tensor(prompt.pads, device="cpu"))
         if prompt.start:
             copy_in(prompt.past, state)
         cache = cache_view(state, prompt.start, prompt.end)
