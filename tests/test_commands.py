@@ -10,9 +10,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hotlap import HotlapError
+from hotlap.bench.measure import Bench
 from hotlap.bench.spec import parse_lengths
 from hotlap.cli import main
 from tests.models import tiny
@@ -69,14 +71,30 @@ def test_benchmark_loads_weights_and_an_adapter(hotlap, folder):
     assert json.loads(Path("rows.json").read_text())["rows"][0]["backend"] == "eager"
 
 
-def test_benchmark_all_compares_scenarios(hotlap, folder):
-    code, out, _ = hotlap("benchmark-all", "--model_id", folder, "--sequence_lengths", "2,3", "--run_baseline", *SMALL)
-    rows = list(csv.DictReader(Path("benchmark_all.csv").read_text().splitlines()))
-    names = [f"{row['scenario']} {row['cache']}" for row in rows]
-    assert code == 0 and names == ["aot static", "vanilla static", "vanilla dynamic", "vanilla no_cache"]
-    assert all(name in out for name in names) and rows[0]["model"] == f"'{folder}"
-    aot, *vanilla = (float(row["tokens_per_second"]) for row in rows)
-    assert float(rows[0]["speedup"]) == pytest.approx(aot / max(vanilla))
+def test_earlier_results_are_kept(hotlap, folder):
+    Path("rows.csv").write_text("first")
+    Path("rows.1.csv").write_text("second")
+    code, _, err = hotlap(
+        "benchmark", "--model_id", folder, "--sequence_lengths", "1,1 2,1", "--output", "rows.csv", *SMALL
+    )
+    assert code == 0 and "as rows.2.csv" in err and not Path("rows.3.csv").exists()
+    assert [Path(name).read_text() for name in ("rows.2.csv", "rows.1.csv")] == ["first", "second"]
+    assert [row["model"] for row in csv.DictReader(Path("rows.csv").read_text().splitlines())] == [f"'{folder}"] * 2
+
+
+def test_benchmark_runs_the_users_own_prompts(hotlap, folder, monkeypatch):
+    words = Tokenizer(models.WordLevel({"a": 3, "b": 4}, "a"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    Path("prompts.txt").write_text("a\nb b a\n\nb a b a b\n")
+    seen, call = [], Bench._call
+    monkeypatch.setattr(
+        Bench, "_call", lambda self, prompt, n: seen.append(prompt["input_ids"].tolist()) or call(self, prompt, n)
+    )
+    words = ["--prompts", "prompts.txt", "--max_new_tokens", 2, "--batch_size", 2, "--output", "rows.json"]
+    assert hotlap("benchmark", "--model_id", folder, *words, *SMALL)[0] == 0
+    assert seen[:2] == [[[0, 0, 3], [4, 4, 3]], [[4, 3, 4, 3, 4], [0, 0, 0, 0, 3]]]
+    assert [(row["isl"], row["osl"]) for row in json.loads(Path("rows.json").read_text())["rows"]] == [(3, 2)]
 
 
 @pytest.mark.parametrize(
@@ -85,8 +103,10 @@ def test_benchmark_all_compares_scenarios(hotlap, folder):
         (["--sequence_lengths", "128x1024"], 'expected pairs like "128,1024"'),
         (["--sequence_lengths", "0,5"], "at least 1"),
         (["--sequence_lengths", "600,101"], "has 700 positions"),
-        (["--output", "rows.txt"], ".csv or .json"),
+        (["--output", "rows.txt"], ".csv, .json or .html"),
         (["--output", "missing/rows.csv"], "create the folder"),
+        (["--prompts", "nothing.txt"], "leave out --sequence_lengths"),
+        (["--max_new_tokens", "3"], "goes with --prompts"),
         (["--device", "tpu"], 'expected "cpu"'),
         (["--backends", "warp"], "unknown backend"),
         (["--model_id", "./missing"], "not a folder"),
@@ -137,7 +157,7 @@ sizes = st.integers(1, 99999)
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(sizes, sizes), min_size=1), st.sampled_from([",", ", "]), st.sampled_from([" ", "; ", "\n"]))
 def test_lengths_are_read_back(pairs, comma, gap):
-    assert parse_lengths([gap.join(f"{isl}{comma}{osl}" for isl, osl in pairs)]) == pairs
+    assert parse_lengths([gap.join(f"{isl}{comma}{osl}" for isl, osl in pairs)]) == list(dict.fromkeys(pairs))
 
 
 @settings(derandomize=True, deadline=None)

@@ -1,7 +1,11 @@
 """Writes files so that a reader, or a crash, never finds half of one."""
 
+import contextlib
+import itertools
 import os
+import tempfile
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 from hotlap.errors import HotlapError
@@ -30,3 +34,23 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise HotlapError(f"cannot write {path}: {error.strerror}") from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder in `parent`, which unlike /tmp may be one that a cluster's nodes share."""
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=".hotlap-", dir=parent.resolve(), ignore_cleanup_errors=True)
+    except OSError as error:
+        raise HotlapError(f"cannot write in {parent.resolve()} ({error.strerror}): run it in another folder") from None
+    with folder as name:
+        yield Path(name)
+
+
+def move_aside(path: Path) -> Path:
+    """Rename `rows.csv` to the first of `rows.1.csv`, `rows.2.csv`, ... that is not taken."""
+    names = (path.with_suffix(f".{number}{path.suffix}") for number in itertools.count(1))
+    try:
+        return path.rename(next(name for name in names if not os.path.lexists(name)))
+    except OSError as error:
+        raise HotlapError(f"cannot move the earlier {path} aside ({error.strerror}): choose another name") from None

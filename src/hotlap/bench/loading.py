@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
 
 
 def load_model(spec: ModelSpec, config: Any, cached_tokens: int = 0) -> Any:
-    device = _device(spec.device)
+    device = choose_device(spec.device)
     # Most CPUs are far slower in half precision.
     saved = config.dtype if device.type != "cpu" and config.dtype else torch.float32
     dtype = saved if spec.dtype == "auto" else getattr(torch, spec.dtype)
@@ -73,21 +74,23 @@ def load_tokenizer(spec: ModelSpec) -> Any:
         return AutoTokenizer.from_pretrained(_location(spec.model_id), trust_remote_code=False)
 
 
-@contextlib.contextmanager
-def memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "allocate memory")):
-            raise
-        raise HotlapError("out of memory: use a smaller --batch_size, shorter lengths or a smaller model") from None
+def tokenize(spec: ModelSpec, config: Any, prompts: Sequence[str], new_tokens: int) -> list[list[int]]:
+    encoded: list[list[int]] = load_tokenizer(spec)(list(prompts), verbose=False)["input_ids"]
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    for number, ids in enumerate(encoded, 1):
+        if not ids or len(ids) + new_tokens > positions:
+            raise HotlapError(
+                f'prompt {number} has {len(ids)} tokens, and "{spec.model_id}" has {positions} positions for them '
+                f"and {new_tokens} new ones: change it, or lower --max_new_tokens"
+            )
+    return encoded
 
 
 def _location(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
-def _device(text: str | None) -> torch.device:
+def choose_device(text: str | None) -> torch.device:
     if text in (None, "cuda") and torch.cuda.is_available():
         return torch.device("cuda", 0)
     if text in (None, "cpu"):

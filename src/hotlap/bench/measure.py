@@ -6,9 +6,13 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
 from hotlap import api
 from hotlap.bench import meters
-from hotlap.bench.results import Row
+from hotlap.bench.loading import load_config, load_model, tokenize
+from hotlap.bench.results import Results, Row
 from hotlap.bench.spec import Lengths, ModelSpec, Scenario
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.llm import compat
@@ -20,48 +24,49 @@ log = logging.getLogger("hotlap")
 
 
 class Bench:
-    def __init__(self, model: Any, spec: ModelSpec, scenario: Scenario) -> None:
-        self.model, self.spec, self.scenario = model, spec, scenario
-        self.bare = api.language_model(model)
-        self.seeds = itertools.count(1)
+    """A model that is loaded and, for `aot`, tuned."""
 
-    def environment(self) -> dict[str, Any]:
-        return meters.environment(self.model.device) | {
+    def __init__(self, spec: ModelSpec, scenario: Scenario, all_must_fit: bool = True) -> None:
+        self.spec, self.scenario, self.seeds = spec, scenario, itertools.count(1)
+        config = load_config(spec, scenario.lengths)
+        self.prompts = scenario.prompts and tokenize(spec, config, scenario.prompts, scenario.lengths[0].osl)
+        tokens = (max if all_must_fit else min)(map(sum, scenario.lengths))
+        cached = 0 if scenario.cache == "no_cache" else scenario.batch_size * tokens
+        self.model = load_model(spec, config, cached)
+        self.bare = self.model.get_base_model() if spec.adapter else self.model
+        self.device = self.model.device
+        self.environment = meters.environment(self.device) | {
             "dtype": str(self.model.dtype).removeprefix("torch."),
-            "random_weights": self.spec.random_weights,
-            "adapter": self.spec.adapter,
-            "read_bandwidth": read_bandwidth(self.model.device),
+            "random_weights": spec.random_weights,
+            "adapter": spec.adapter,
+            "read_bandwidth": read_bandwidth(self.device),
         }
-
-    def rows(self) -> Iterator[Row]:
-        scenario, device = self.scenario, self.model.device
-        meters.take_peak_memory(device)
+        meters.take_peak_memory(self.device)
         if scenario.name == "aot":
             api.tune(self.model, cache=scenario.cache, batch_sizes=[scenario.batch_size], backends=scenario.backends)
-        tuning_peak = meters.take_peak_memory(device)
-        for lengths in scenario.lengths:
-            log.info("%s %s: %s", scenario.name, scenario.cache, lengths)
-            yield self._row(lengths, tuning_peak)
+        self.tuning_peak = meters.take_peak_memory(self.device)
 
-    def _row(self, lengths: Lengths, tuning_peak: int) -> Row:
-        scenario, device = self.scenario, self.model.device
+    def measure(self, lengths: Lengths) -> Results:
+        scenario = self.scenario
+        log.info(
+            "%s, batch %d, %s %s: %s", self.spec.model_id, scenario.batch_size, scenario.name, scenario.cache, lengths
+        )
         compat.forget_static_cache_length(self.bare)
         warmup = sum(self._time(lengths) for _ in range(scenario.warmup_iters))
-        with meters.other_users(device) as watch, meters.compilations() as compiled:
+        with meters.other_users(self.device) as watch, meters.compilations() as compiled:
             times = [self._time(lengths) for _ in range(scenario.iterations)]
         first_token = statistics.median(self._time(Lengths(lengths.isl, 1)) for _ in range(3))
-        peak = max(tuning_peak, meters.take_peak_memory(device))
+        peak = max(self.tuning_peak, meters.take_peak_memory(self.device))
         speed, limit = scenario.batch_size * lengths.osl / statistics.mean(times), self._limit(lengths)
-        backend, tuning_time = self._tuning()
-        return Row(
-            model=self.spec.model_id,
-            scenario=scenario.name,
-            cache=scenario.cache,
-            batch_size=scenario.batch_size,
-            isl=lengths.isl,
-            osl=lengths.osl,
-            backend=backend,
-            iterations=scenario.iterations,
+        report = api.report(self.model).to_dict() if scenario.name == "aot" else None
+        row = Row.of(
+            self.spec,
+            scenario,
+            lengths,
+            card=meters.card_name(self.device),
+            device=self.environment["device"],
+            dtype=self.environment["dtype"],
+            backend=_backend(report),
             mean_time=statistics.mean(times),
             min_time=min(times),
             max_time=max(times),
@@ -69,19 +74,34 @@ class Bench:
             tokens_per_second=speed,
             time_to_first_token=first_token,
             peak_memory=peak,
-            tuning_time=tuning_time,
+            tuning_time=report and report["tuning_seconds"],
             warmup_time=warmup,
             recompiles=len(compiled),
             limit_tokens_per_second=limit,
             share_of_limit=limit and speed / limit,
             shared_gpu=watch.shared,
         )
+        reports = [{"model": row.model, "batch_size": row.batch_size, "report": report}] if report else []
+        return Results(self.environment, [row], reports)
 
     def _time(self, lengths: Lengths) -> float:
-        cache, batch = self.scenario.cache, self.scenario.batch_size
-        prompt = random_prompt(self.model, lengths.isl, [0] * batch, next(self.seeds))
+        """Seconds per call, over one random batch or over all of the user's prompts."""
+        return statistics.mean(self._call(prompt, lengths.osl) for prompt in self._batches(lengths.isl))
+
+    def _batches(self, length: int) -> Iterator[dict[str, torch.Tensor]]:
+        batch = self.scenario.batch_size
+        if not self.prompts:
+            yield random_prompt(self.model, length, [0] * batch, next(self.seeds))
+            return
+        for start in range(0, len(self.prompts), batch):
+            rows = [torch.tensor(self.prompts[(start + row) % len(self.prompts)]) for row in range(batch)]
+            parts = {"input_ids": rows, "attention_mask": [torch.ones_like(row) for row in rows]}
+            yield {name: pad_sequence(part, True, padding_side="left").to(self.device) for name, part in parts.items()}
+
+    def _call(self, prompt: dict[str, torch.Tensor], new_tokens: int) -> float:
+        cache = self.scenario.cache
         options = GREEDY | {
-            "max_new_tokens": lengths.osl,
+            "max_new_tokens": new_tokens,
             "eos_token_id": self.model.get_input_embeddings().weight.shape[0],  # It is checked for, and cannot occur.
             "pad_token_id": 0,
             "use_cache": cache != "no_cache",
@@ -89,9 +109,9 @@ class Bench:
             "return_dict_in_generate": False,
         }
         outputs = []
-        seconds = clock(lambda: outputs.append(self.model.generate(**prompt, **options)), self.model.device)
-        if outputs[0].shape != (batch, sum(lengths)):
-            raise HotlapError(f"generate() gave {outputs[0].shape[1] - lengths.isl} tokens, not {lengths.osl}")
+        seconds = clock(lambda: outputs.append(self.model.generate(**prompt, **options)), self.device)
+        if (count := outputs[0].shape[1] - prompt["input_ids"].shape[1]) != new_tokens:
+            raise HotlapError(f"generate() gave {count} tokens, not {new_tokens}")
         return seconds
 
     def _limit(self, lengths: Lengths) -> float | None:
@@ -102,9 +122,8 @@ class Bench:
         batch = self.scenario.batch_size
         return batch / fastest_step(self.bare, layout, batch, lengths.isl + lengths.osl // 2)
 
-    def _tuning(self) -> tuple[str, float | None]:
-        if self.scenario.name == "vanilla":
-            return "stock", None
-        report = api.report(self.model).to_dict()
-        winners = {graph["name"]: graph["winner"] for graph in report["graphs"]}
-        return "stock" if report["calls"]["fallback"] else winners["decode"], report["tuning_seconds"]
+
+def _backend(report: dict[str, Any] | None) -> str:
+    if report is None or report["calls"]["fallback"]:
+        return "stock"
+    return str(next(graph["winner"] for graph in report["graphs"] if graph["name"] == "decode"))

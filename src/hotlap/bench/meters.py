@@ -46,7 +46,12 @@ def take_peak_memory(device: torch.device) -> int:
 def other_users(device: torch.device) -> contextlib.AbstractContextManager[Watch]:
     if device.type != "cuda":
         return contextlib.nullcontext(Watch(shared=None))
-    return watch_card(str(torch.cuda.get_device_properties(device).uuid))
+    return watch_card(card_name(device))
+
+
+def card_name(device: torch.device) -> str:
+    """What tells this device from all others."""
+    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else platform.node()
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -1,25 +1,14 @@
-"""Benchmark rows, and the files and tables that hold them."""
+"""Benchmark rows."""
 
-import csv
-import io
-import json
-from dataclasses import asdict, dataclass, fields
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
-from rich.console import Group
-from rich.text import Text
-
-from hotlap.errors import HotlapError
-from hotlap.files import check_writable, write_atomically
-from hotlap.tuning.tables import cell, table
-
-VERSION = 1
+from hotlap.bench.spec import Lengths, ModelSpec, Scenario
 
 
 @dataclass(frozen=True)
 class Row:
-    """Times are in seconds, and memory in bytes."""
+    """Times are in seconds, and memory in bytes. A row with an `error` has no measurements."""
 
     model: str
     scenario: str
@@ -27,101 +16,63 @@ class Row:
     batch_size: int
     isl: int
     osl: int
-    backend: str
     iterations: int
-    mean_time: float
-    min_time: float
-    max_time: float
-    std_time: float
-    tokens_per_second: float
-    time_to_first_token: float
-    peak_memory: int
-    tuning_time: float | None
-    warmup_time: float
-    recompiles: int
-    limit_tokens_per_second: float | None
-    share_of_limit: float | None
-    shared_gpu: bool | None
+    setup: str  # the other options, so that a resumed sweep can tell whether they are the same
+    card: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    backend: str | None = None
+    mean_time: float | None = None
+    min_time: float | None = None
+    max_time: float | None = None
+    std_time: float | None = None
+    tokens_per_second: float | None = None
+    time_to_first_token: float | None = None
+    peak_memory: int | None = None
+    tuning_time: float | None = None
+    warmup_time: float | None = None
+    recompiles: int | None = None
+    limit_tokens_per_second: float | None = None
+    share_of_limit: float | None = None
+    shared_gpu: bool | None = None
+    error: str | None = None
+
+    @classmethod
+    def of(cls, spec: ModelSpec, scenario: Scenario, lengths: Lengths, **found: Any) -> "Row":
+        size, setup = (scenario.batch_size, *lengths), scenario.setup(spec)
+        return cls(spec.model_id, scenario.name, scenario.cache, *size, scenario.iterations, setup, **found)
+
+    @property
+    def size(self) -> tuple[str, int, int, int]:
+        """Rows of one size are compared with each other."""
+        return self.model, self.batch_size, self.isl, self.osl
+
+    @property
+    def name(self) -> str:
+        return f"{self.scenario} {self.cache}"
 
 
 @dataclass
 class Results:
-    environment: dict[str, Any]
-    rows: list[Row]
+    environment: dict[str, Any] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+    reports: list[dict[str, Any]] = field(default_factory=list)  # model, batch_size and a tuning report
 
-    @classmethod
-    def read(cls, path: Path) -> "Results":
-        data = json.loads(path.read_text(encoding="utf-8"))
-        return cls(data["environment"], [Row(*(row[field.name] for field in fields(Row))) for row in data["rows"]])
-
-    def write(self, path: Path) -> None:
-        rows = [asdict(row) | {"speedup": self.speedup(row)} for row in self.rows]
-        if path.suffix.lower() == ".json":
-            text = json.dumps({"version": VERSION, "environment": self.environment, "rows": rows}, indent=2) + "\n"
-        else:
-            sheet = io.StringIO()
-            writer = csv.writer(sheet)
-            writer.writerow([*(field.name for field in fields(Row)), "speedup", "version"])
-            writer.writerows([*map(_as_text, row.values()), VERSION] for row in rows)
-            text = sheet.getvalue()
-        write_atomically(path, text.encode(errors="backslashreplace"))
+    def add(self, other: "Results") -> None:
+        """Its rows and reports replace those for the same thing."""
+        self.environment = other.environment or self.environment
+        self.rows = list({(row.size, row.name): row for row in self.rows + other.rows}.values())
+        self.reports = list({(one["model"], one["batch_size"]): one for one in self.reports + other.reports}.values())
 
     def speedup(self, row: Row) -> float | None:
-        """Over the fastest vanilla row of the same size."""
-        size = (row.model, row.batch_size, row.isl, row.osl)
-        stock = [o for o in self.rows if o.scenario == "vanilla" and (o.model, o.batch_size, o.isl, o.osl) == size]
-        if not stock or len({(other.scenario, other.cache) for other in self.rows}) == 1:
-            return None
-        return row.tokens_per_second / max(other.tokens_per_second for other in stock)
+        """Over the fastest vanilla row of the same size from the same card."""
+        peers = [one for one in self.rows if (one.size, one.card) == (row.size, row.card) and one.tokens_per_second]
+        stock = [one.tokens_per_second or 0 for one in peers if one.scenario == "vanilla"]
+        return row.tokens_per_second / max(stock) if row.tokens_per_second and stock and len(peers) > 1 else None
 
-    def __rich__(self) -> Group:
-        """Three tables, so that each fits in 80 columns."""
-        rows = sorted(self.rows, key=lambda row: (row.isl, row.osl))
-        speed = [
-            (
-                *_name(row),
-                row.backend,
-                f"{row.tokens_per_second:,.1f}" + "*" * bool(row.shared_gpu),
-                cell(self.speedup(row), "{:.2f}x"),
-                cell(row.share_of_limit, "{:.0%}"),
-            )
-            for row in rows
-        ]
-        times = [
-            (*_name(row), *(f"{t:.3f}" for t in (row.mean_time, row.min_time, row.max_time, row.std_time)))
-            for row in rows
-        ]
-        costs = [
-            (
-                *_name(row),
-                f"{row.time_to_first_token * 1000:.1f}",
-                f"{row.peak_memory / 1e9:.2f}",
-                cell(row.tuning_time, "{:.1f}"),
-                row.recompiles,
-            )
-            for row in rows
-        ]
-        names, where = ["Scenario", "In,out"], self.environment
-        return Group(
-            Text(f"{rows[0].model}, {where['dtype']}, batch {rows[0].batch_size}, on {where['device']}\n", "bold"),
-            table("Seconds per call", [*names, "Mean", "Min", "Max", "Deviation"], times),
-            table("Costs", [*names, "First token ms", "Peak GB", "Tuning s", "Recompiles"], costs),
-            table("Speed", [*names, "Backend", "Tokens/s", "Speed-up", "Of limit"], speed),
-            *[Text("* Another process used the GPU during this row.")] * any(row.shared_gpu for row in rows),
-        )
-
-
-def _name(row: Row) -> tuple[str, str]:
-    return f"{row.scenario} {row.cache}", f"{row.isl},{row.osl}"
-
-
-def _as_text(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    risky = isinstance(value, str) and value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value
-
-
-def check_output(path: Path) -> None:
-    if path.suffix.lower() not in (".csv", ".json"):
-        raise HotlapError(f'--output "{path}": the name must end in .csv or .json')
-    check_writable(path)
+    def groups(self) -> dict[tuple[str, int], list[Row]]:
+        """The rows by model and batch size, with those of one size next to each other."""
+        found: dict[tuple[str, int], list[Row]] = {}
+        for row in sorted(self.rows, key=lambda row: row.size):
+            found.setdefault((row.model, row.batch_size), []).append(row)
+        return found

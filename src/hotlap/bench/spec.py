@@ -1,5 +1,7 @@
 """What to benchmark, as plain data. It needs no torch, so bad input is refused at once."""
 
+import hashlib
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,6 +36,19 @@ class Scenario:
     iterations: int
     warmup_iters: int
     backends: Sequence[str] | None = None
+    prompts: Sequence[str] | None = None  # With these, the one pair's input length is their mean.
+
+    def setup(self, spec: ModelSpec) -> str:
+        digest = hashlib.sha256(json.dumps(self.prompts).encode()).hexdigest()[:8]
+        parts = [
+            f"{self.iterations} iterations after {self.warmup_iters} warm-up",
+            f"dtype {spec.dtype}",
+            "random weights" if spec.random_weights else None,
+            spec.adapter and f"adapter {spec.adapter}",
+            self.backends and f"backends {' '.join(self.backends)}",
+            self.prompts and f"{len(self.prompts)} prompts ({digest})",
+        ]
+        return ", ".join(str(part) for part in parts if part)
 
 
 def parse_lengths(texts: Sequence[str]) -> list[Lengths]:
@@ -45,4 +60,14 @@ def parse_lengths(texts: Sequence[str]) -> list[Lengths]:
         pairs += [Lengths(*map(int, word.split(","))) for word in words]
         if any(0 in pair for pair in pairs):
             raise HotlapError(f'--sequence_lengths "{text}": input and output lengths must be at least 1')
-    return pairs
+    return list(dict.fromkeys(pairs))
+
+
+def parse_batch_sizes(texts: Sequence[str]) -> list[int]:
+    sizes: list[int] = []
+    for text in texts:
+        words = re.split(r"[\s,;]+", text.strip())
+        if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
+            raise HotlapError(f'--batch_size "{text}": expected positive whole numbers, like 8 or "1 8 32"')
+        sizes += map(int, words)
+    return list(dict.fromkeys(sizes))

@@ -1,14 +1,19 @@
 """`hotlap benchmark` and `hotlap benchmark-all`."""
 
+import functools
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from hotlap.bench.spec import ModelSpec, Scenario, parse_lengths
+from hotlap.bench.prompts import read_prompts
+from hotlap.bench.spec import Lengths, ModelSpec, Scenario, parse_batch_sizes, parse_lengths
 from hotlap.cli import options
 from hotlap.errors import HotlapError
+
+ONE_PAIR, THREE_PAIRS, NEW_TOKENS = "128,1024", "1,512 1,1024 1,2040", 128
 
 
 class Cache(StrEnum):
@@ -22,25 +27,28 @@ class Kind(StrEnum):
     aot = "aot"
 
 
-def _lengths_option(default: str) -> typer.models.OptionInfo:
-    return typer.Option("--sequence_lengths", help="Pairs of input and output length.", show_default=default)  # type: ignore[no-any-return]
-
-
-ONE_PAIR, THREE_PAIRS = "128,1024", "1,512 1,1024 1,2040"
+Pairs = list[str] | None
 Iterations = Annotated[int, typer.Option(min=1, help="Timed calls for each pair.")]
 WarmupIters = Annotated[int, typer.Option("--warmup_iters", min=0, help="Calls for each pair before the timed ones.")]
-BatchSize = Annotated[int, typer.Option("--batch_size", min=1, help="Prompts in each call.")]
+Prompts = Annotated[Path | None, typer.Option(help="Your own prompts, as text lines or JSON Lines, in place of pairs.")]
+NewTokens = Annotated[
+    int | None, typer.Option("--max_new_tokens", min=1, help=f"Output length for --prompts. Default: {NEW_TOKENS}.")
+]
 
 
 def benchmark(
     model_id: options.ModelId = options.DEFAULT_MODEL,
-    sequence_lengths: Annotated[list[str] | None, _lengths_option(ONE_PAIR)] = None,
+    sequence_lengths: Annotated[
+        Pairs, typer.Option("--sequence_lengths", metavar="PAIRS", help=f'Pairs of input and output length. Default: "{ONE_PAIR}".')
+    ] = None,
     iterations: Iterations = 3,
     warmup_iters: WarmupIters = 1,
     cache: Annotated[Cache, typer.Option(help="The KV cache.")] = Cache.static,
     scenario: Annotated[Kind, typer.Option(help="vanilla is stock transformers, and aot is hotlap.")] = Kind.aot,
-    batch_size: BatchSize = 1,
-    output: Annotated[Path | None, typer.Option(help="A .csv or .json file for the rows.")] = None,
+    batch_size: Annotated[int, typer.Option("--batch_size", min=1, help="Prompts in each call.")] = 1,
+    prompts: Prompts = None,
+    max_new_tokens: NewTokens = None,
+    output: Annotated[Path | None, typer.Option(help="A .csv, .json or .html file for the results.")] = None,
     device: options.Device = None,
     dtype: options.DtypeOption = options.Dtype.auto,
     random_weights: options.RandomWeights = False,
@@ -51,76 +59,113 @@ def benchmark(
 
     Example: hotlap benchmark --model_id distilbert/distilgpt2 --sequence_lengths "16,32 64,32"
     """
-    from hotlap.bench.results import Results, check_output
+    from hotlap.bench.check import checked
+    from hotlap.bench.results import Results
+    from hotlap.bench.storage import Output
+    from hotlap.bench.summary import summary
 
-    lengths, names = parse_lengths(sequence_lengths or [ONE_PAIR]), options.parse_backends(backends)
-    spec = ModelSpec(model_id, device, dtype.value, random_weights, adapter)
-    plan = Scenario(scenario.value, cache.value, lengths, batch_size, iterations, warmup_iters, names)
-    if output is not None:
-        check_output(output)
+    lengths, texts = _workload(sequence_lengths, ONE_PAIR, prompts, max_new_tokens)
+    spec, names = ModelSpec(model_id, device, dtype.value, random_weights, adapter), options.parse_backends(backends)
+    plan = Scenario(scenario.value, cache.value, lengths, batch_size, iterations, warmup_iters, names, texts)
+    file, results = output and Output(output), Results()
 
-    with options.working_on(device):
-        from hotlap.bench.loading import load_config, load_model
+    with options.working_on(device, functools.partial(checked, spec, plan)):
         from hotlap.bench.measure import Bench
-        from hotlap.llm.backends import step_backends
 
-        step_backends(names)
-        cached = 0 if cache is Cache.no_cache else batch_size * max(map(sum, lengths))
-        bench = Bench(load_model(spec, load_config(spec, lengths), cached), spec, plan)
-        results = Results(bench.environment(), [])
+        plan = checked(spec, plan)
+        bench = Bench(spec, plan)
         try:
-            for row in bench.rows():
-                results.rows.append(row)
-                if output is not None:
-                    results.write(output)
+            for pair in plan.lengths:
+                results.add(bench.measure(pair))
+                if file:
+                    file.add(results)
         finally:
             if results.rows:
-                options.show(results)
+                options.show(summary(results))
 
 
 def benchmark_all(
-    model_id: options.ModelId = options.DEFAULT_MODEL,
-    sequence_lengths: Annotated[list[str] | None, _lengths_option(THREE_PAIRS)] = None,
+    model_id: Annotated[
+        list[str] | None,
+        typer.Option("--model_id", metavar="NAME", help=f"A Hub name or a folder. May be repeated. Default: {options.DEFAULT_MODEL}."),
+    ] = None,
+    sequence_lengths: Annotated[
+        Pairs, typer.Option("--sequence_lengths", metavar="PAIRS", help=f'Pairs of input and output length. Default: "{THREE_PAIRS}".')
+    ] = None,
     iterations: Iterations = 3,
     warmup_iters: WarmupIters = 1,
     run_baseline: Annotated[bool, typer.Option("--run_baseline", help="Add vanilla with no cache.")] = False,
-    batch_size: BatchSize = 1,
-    output: Annotated[Path, typer.Option(help="A .csv or .json file for the rows.")] = Path("benchmark_all.csv"),
+    batch_size: Annotated[
+        list[str] | None, typer.Option("--batch_size", metavar="SIZES", help='Prompts in each call, like "1 8 32". Default: 1.')
+    ] = None,
+    prompts: Prompts = None,
+    max_new_tokens: NewTokens = None,
+    output: Annotated[Path, typer.Option(help="A .csv, .json or .html file.")] = Path("benchmark_all.csv"),
+    resume: Annotated[bool, typer.Option("--resume", help="Run only what the output file lacks.")] = False,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="Jobs at once, each on its own GPU. Default: 1; on Slurm, all.")
+    ] = None,
+    executor: options.ExecutorOption = options.Executor.local,
+    partition: options.Partition = None,
+    time: options.Time = None,
+    sbatch: options.Sbatch = None,
     device: options.Device = None,
     dtype: options.DtypeOption = options.Dtype.auto,
     random_weights: options.RandomWeights = False,
     adapter: options.Adapter = None,
     backends: options.Backends = None,
 ) -> None:
-    """Compare hotlap with stock transformers, each scenario in a process of its own.
+    """Compare hotlap with stock transformers, over models, batch sizes and lengths.
 
-    Example: hotlap benchmark-all --model_id distilbert/distilgpt2 --sequence_lengths "16,32"
+    Example: hotlap benchmark-all --model_id distilbert/distilgpt2 --sequence_lengths "16,32" --output report.html
     """
-    from hotlap.bench.compare import compare
-    from hotlap.bench.results import check_output
+    from hotlap.bench.check import checked
+    from hotlap.bench.session import check_device
+    from hotlap.bench.storage import Output
+    from hotlap.bench.summary import summary
+    from hotlap.bench.sweep import Local, OnSlurm, sweep
+    from hotlap.bench.worker import Task
 
-    lengths, names = parse_lengths(sequence_lengths or [THREE_PAIRS]), options.parse_backends(backends)
-    spec = ModelSpec(model_id, device, dtype.value, random_weights, adapter)
-    check_output(output)
+    lengths, texts = _workload(sequence_lengths, THREE_PAIRS, prompts, max_new_tokens)
+    sizes, slurm = parse_batch_sizes(batch_size or ["1"]), options.parse_slurm(executor, partition, time, sbatch)
+    plan = Scenario("aot", "static", lengths, 1, iterations, warmup_iters, options.parse_backends(backends), texts)
+    file = Output(output, resume)
+    check_device(device)
+    if ":" in (device or "") and (slurm or (parallel or 1) > 1):
+        raise HotlapError(f"--device {device} names one card, but each job gets its own: leave it out")
 
-    with options.working_on(device):
-        import torch
+    import torch
 
-        from hotlap.bench.loading import load_config
-        from hotlap.llm.backends import step_backends
+    on_cpu = device == "cpu" or (device is None and not slurm and not torch.cuda.device_count())
+    kinds = [("aot", "static"), ("vanilla", "static")]
+    kinds += [("vanilla", "dynamic")] * on_cpu  # There, stock is often at its best with this cache.
+    kinds += [("vanilla", "no_cache")] * run_baseline
+    tasks = []
+    for name in dict.fromkeys(model_id or [options.DEFAULT_MODEL]):
+        spec = ModelSpec(name, device, dtype.value, random_weights, adapter)
+        base = checked(spec, plan)
+        tasks += [Task(spec, [replace(base, name=n, cache=c, batch_size=size) for n, c in kinds]) for size in sizes]
+    if on_cpu and not slurm and (parallel or 1) > 1:
+        typer.echo("warning: the jobs share this machine's CPU, so their timings will suffer", err=True)
 
-        step_backends(names)
-        load_config(spec, lengths)
-        kinds = [("aot", "static"), ("vanilla", "static")]
-        if device == "cpu" or not torch.cuda.device_count():  # There, stock is often at its best with this cache.
-            kinds.append(("vanilla", "dynamic"))
-        if run_baseline:
-            kinds.append(("vanilla", "no_cache"))
-        plans = [Scenario(*kind, lengths, batch_size, iterations, warmup_iters, names) for kind in kinds]
-        results, failures = compare(spec, plans, output)
+    try:
+        sweep(tasks, OnSlurm(parallel or len(tasks), slurm) if slurm else Local(parallel or 1), file)
+    finally:
+        if file.results.rows:
+            options.show(summary(file.results))
+            typer.echo(f"the results are in {output}", err=True)
+    if failed := [row for row in file.results.rows if row.error]:
+        count = f"{len(failed)} of {len(file.results.rows)}"
+        raise HotlapError(f"{count} rows failed, which --resume runs again. The first: {failed[0].error}")
 
-    if results.rows:
-        options.show(results)
-        typer.echo(f"wrote {output}", err=True)
-    if failures:
-        raise HotlapError("; ".join(failures))
+
+def _workload(
+    pairs: Pairs, default: str, prompts: Path | None, new_tokens: int | None
+) -> tuple[list[Lengths], list[str] | None]:
+    if prompts is None:
+        if new_tokens is not None:
+            raise HotlapError("--max_new_tokens goes with --prompts: give the output length in --sequence_lengths")
+        return parse_lengths(pairs or [default]), None
+    if pairs:
+        raise HotlapError("--prompts have their own lengths: leave out --sequence_lengths, and use --max_new_tokens")
+    return [Lengths(1, new_tokens or NEW_TOKENS)], read_prompts(prompts)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from hotlap.cli import options
 from hotlap.errors import HotlapError
 
 
@@ -41,12 +42,16 @@ def grab(
     log: Annotated[
         Path | None, typer.Option("--log", metavar="FILE", help="Where --detach writes; by default a new file here.")
     ] = None,
+    executor: options.ExecutorOption = options.Executor.local,
+    partition: options.Partition = None,
+    time: options.Time = None,
+    sbatch: options.Sbatch = None,
 ) -> None:
     """Wait for free GPUs, then run a command on them.
 
-    For example: hotlap grab --n 3 -- python train.py
+    Example: hotlap grab --n 3 -- python train.py
     """
-    from hotlap.gpus.launch import run
+    from hotlap.gpus.launch import run, run_on_slurm
     from hotlap.gpus.request import parse_request
 
     request = parse_request(
@@ -69,4 +74,11 @@ def grab(
         raise HotlapError("nothing to run: add a command, as in `hotlap grab --n 2 -- python train.py`")
     if log and not detach:
         raise HotlapError("--log is where --detach writes: add --detach, or redirect the output yourself")
+    if slurm := options.parse_slurm(executor, partition, time, sbatch):
+        if gpus or min_memory or timeout or detach or uuids or request.otime:
+            raise HotlapError(
+                "Slurm chooses the GPUs and does the waiting: leave out --gpus, --min_memory, --timeout, --otime, "
+                "--uuids and --detach, and use --partition or --sbatch"
+            )
+        run_on_slurm(n, command, slurm)
     run(request, command, detach, log)

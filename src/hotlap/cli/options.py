@@ -1,19 +1,20 @@
-"""The options and the set-up that the commands which load a model share."""
+"""The options that several commands share."""
 
-import contextlib
-import logging
-import re
 import sys
-from collections.abc import Iterator
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hotlap.bench.session import working_on
 from hotlap.errors import HotlapError
+
+__all__ = ["working_on"]
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+
+    from hotlap.gpus.slurm import SlurmOptions
 
 DEFAULT_MODEL = "microsoft/Phi-3-mini-4k-instruct"
 
@@ -35,29 +36,31 @@ Adapter = Annotated[str | None, typer.Option(help="A PEFT adapter to load onto t
 Backends = Annotated[str | None, typer.Option(help='The backends to try, like "eager,fused". Default: all.')]
 
 
+class Executor(StrEnum):
+    local = "local"
+    slurm = "slurm"
+
+
+ExecutorOption = Annotated[Executor, typer.Option(help="Run on this machine, or as Slurm jobs.")]
+Partition = Annotated[str | None, typer.Option(help="Slurm's partition.")]
+Time = Annotated[str | None, typer.Option(help="Slurm's time limit for a job, like 90 (minutes) or 2:00:00.")]
+Sbatch = Annotated[list[str] | None, typer.Option(metavar="OPTION", help="Another option for sbatch, like mem=64G. May be repeated.")]
+
+
+def parse_slurm(
+    executor: Executor, partition: str | None, time: str | None, sbatch: list[str] | None
+) -> "SlurmOptions | None":
+    if executor is Executor.local:
+        if partition or time or sbatch:
+            raise HotlapError("--partition, --time and --sbatch are for Slurm: add --executor slurm")
+        return None
+    from hotlap.gpus.slurm import SlurmOptions
+
+    return SlurmOptions.parse(partition, time, sbatch or [])
+
+
 def parse_backends(text: str | None) -> list[str] | None:
     return None if text is None else text.replace(",", " ").split() or ["eager"]
-
-
-@contextlib.contextmanager
-def working_on(device: str | None) -> Iterator[None]:
-    """Get the device, show progress on standard error, and turn running out of memory into a short message."""
-    if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,2}))?", device):
-        raise HotlapError(f'--device "{device}": expected "cpu", "cuda", or one card like "cuda:1"')
-    log, handler = logging.getLogger("hotlap"), logging.StreamHandler(sys.stderr)
-    with contextlib.ExitStack() as stack:
-        if sys.platform == "linux":
-            from hotlap.gpus.device import reserve_device
-
-            stack.enter_context(reserve_device(device))
-        from hotlap.bench.loading import memory_errors
-
-        stack.callback(log.setLevel, log.level)
-        stack.callback(log.removeHandler, handler)
-        log.setLevel(logging.INFO)
-        log.addHandler(handler)
-        with memory_errors():
-            yield
 
 
 def show(renderable: "RenderableType") -> None:
@@ -68,4 +71,5 @@ def show(renderable: "RenderableType") -> None:
     if sys.stdout.isatty():
         Console().print(renderable)
     else:
-        print(as_text(renderable))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(as_text(renderable).encode(encoding, "replace").decode(encoding))

@@ -19,7 +19,10 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON; with --watch, one line a second.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh every second, until Ctrl-C.")] = False,
 ) -> None:
-    """Show who uses each GPU, and who is waiting."""
+    """Show who uses each GPU, and who is waiting.
+
+    Example: hotlap status --watch
+    """
     from hotlap.gpus.nvml import Driver
     from hotlap.gpus.status import report
 

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 from hotlap.errors import HotlapError
-from hotlap.gpus import cuda
+from hotlap.gpus import cuda, slurm
 from hotlap.gpus.blockers import blockers
 from hotlap.gpus.claim import claim, own_command
 from hotlap.gpus.nvml import Card, Driver, NoDriver
@@ -18,16 +18,32 @@ from hotlap.gpus.text import counted, plain
 
 
 @contextmanager
-def reserve_device(device: str | None) -> Iterator[None]:
+def reserve_device(
+    device: str | None, *, before_waiting: Callable[[], object] | None = None, own: bool = False
+) -> Iterator[None]:
     """Enter before CUDA is initialised. Afterwards `device` means what it says, here and in child processes.
 
     None and "cuda" wait for one free GPU, which becomes `cuda:0`. "cuda:N" takes that card at once.
+    `before_waiting` is called if no GPU is free. With `own`, a job that has several GPUs shares one out.
     """
-    with _reservation(device or "cuda"):
+    with _reservation(device or "cuda", before_waiting, own):
         yield
 
 
-def _reservation(device: str) -> AbstractContextManager[object]:
+@contextmanager
+def _one_free(before_waiting: Callable[[], object] | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(claim(timeout=0 if before_waiting else None))
+        except HotlapError:
+            if before_waiting is None:
+                raise
+            before_waiting()
+            stack.enter_context(claim())
+        yield
+
+
+def _reservation(device: str, before_waiting: Callable[[], object] | None, own: bool) -> AbstractContextManager[object]:
     if not device.startswith("cuda"):
         return nullcontext()
     match = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)
@@ -38,7 +54,7 @@ def _reservation(device: str) -> AbstractContextManager[object]:
             cards = visible(driver.cards())
     except NoDriver:
         return nullcontext()
-    if not cards or _was_given():
+    if not cards or (_was_given() and not own):
         return nullcontext()
     if match[1] is not None:
         if int(match[1]) >= len(cards):
@@ -48,13 +64,11 @@ def _reservation(device: str) -> AbstractContextManager[object]:
         return _take(cards[int(match[1])])
     if all(card.problem for card in cards):
         return _take(cards[0])  # waiting would never end
-    return claim()
+    return _one_free(before_waiting)
 
 
 def _was_given() -> bool:
-    if "SLURM_JOB_ID" in os.environ and any(
-        os.environ.get(name) for name in ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
-    ):
+    if slurm.allocation():
         return True
     if RESERVATION not in os.environ:
         return False

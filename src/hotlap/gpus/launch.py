@@ -15,6 +15,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from hotlap.errors import HotlapError
+from hotlap.files import scratch_folder
+from hotlap.gpus import slurm
+from hotlap.gpus.jobs import interruptible
 from hotlap.gpus.progress import say
 from hotlap.gpus.queue import Ticket
 from hotlap.gpus.request import VISIBLE, Request
@@ -30,11 +33,28 @@ def run(request: Request, command: list[str], detach: bool, log: Path | None) ->
     _check_interpreter(program, script)
     if match := _DEEPSPEED.search(shlex.join(command) + "\n" + script.replace("\\\n", " ")):
         say(f"warning: given {match[1]}, deepspeed ignores {VISIBLE} and may use other people's GPUs: drop {match[1]}")
+    if names := slurm.allocated(request.count):
+        if detach:
+            raise HotlapError("--detach cannot outlive a Slurm job: leave it out")
+        _become(program, command, os.environ | {VISIBLE: ",".join(names)}, [])
     with join(request, shlex.join(command)) as ticket:
         if detach:
             _detach(ticket, log or Path(f"hotlap-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"))
         _, variables = wait(request, ticket)
         _become(program, command, os.environ | variables, ticket.descriptors())
+
+
+def run_on_slurm(count: int, command: list[str], options: slurm.SlurmOptions) -> NoReturn:
+    with interruptible(), scratch_folder(Path()) as folder:
+        job = slurm.SlurmJob(command, count, options, folder)
+        try:
+            while (code := job.poll()) is None:
+                time.sleep(0.2)
+        finally:
+            job.cancel()
+    if code:
+        say(job.ending)
+    sys.exit(code)
 
 
 def _find_program(name: str) -> str:

@@ -1,0 +1,93 @@
+"""Results as one page that needs no script and no other file."""
+
+from collections.abc import Iterable, Iterator
+from html import escape
+from importlib import resources
+from typing import Any
+
+from rich.table import Table
+
+from hotlap.bench import summary
+from hotlap.bench.results import Results, Row
+from hotlap.tuning.tables import cell, report_tables, table
+
+
+def page(results: Results, data: str) -> str:
+    """`data` is JSON without a "<" in it."""
+    style = resources.files(__package__).joinpath("page.css").read_text()
+    reports = {(one["model"], one["batch_size"]): one["report"] for one in results.reports}
+    sections = ["".join(_section(results, rows, reports.get(key))) for key, rows in results.groups().items()]
+    facts = [(name.replace("_", " "), _fact(name, value)) for name, value in results.environment.items() if value]
+    environment = f"<section><h2>Environment</h2>{_table(table('', ['', ''], facts))}</section>" if facts else ""
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<link rel="icon" href="data:,">
+<title>hotlap benchmark</title>
+<style>{style}</style>
+<main>
+<h1>hotlap benchmark</h1>
+<p class="lead">Tokens per second of a whole <code>generate()</code> call. <b>aot</b> is hotlap, and <b>vanilla</b> is
+stock transformers. The limit is what the device's measured memory bandwidth allows.</p>
+{"".join(sections)}{environment}
+</main>
+<script type="application/json" id="results">{data}</script>
+</html>
+"""
+
+
+def _section(results: Results, rows: list[Row], report: dict[str, Any] | None) -> Iterator[str]:
+    yield f"<section><h2>{escape(summary.heading(rows))}</h2>"
+    for size in dict.fromkeys(row.size for row in rows if not row.error):
+        yield from _chart(results, [row for row in rows if row.size == size and not row.error])
+    yield from (f'<p class="remark">{escape(line)}</p>' for line in summary.remarks(rows))
+    yield from map(_table, reversed(summary.tables(results, rows)))
+    if report is not None:
+        yield from _tuning(report)
+    yield f'<p class="lead">{escape(rows[0].setup)}</p></section>'
+
+
+def _chart(results: Results, rows: list[Row]) -> Iterator[str]:
+    limit = max(row.limit_tokens_per_second or 0 for row in rows)
+    top = max(limit, *(row.tokens_per_second or 0 for row in rows))
+    yield f"<figure><figcaption>{rows[0].isl:,} tokens in, {rows[0].osl:,} out</figcaption>"
+    for row in rows:
+        speedup = results.speedup(row) if row.scenario == "aot" else None
+        value = cell(row.tokens_per_second, "{:,.1f}") + (f" ({speedup:.2f}x)" if speedup else "")
+        yield _bar(row.name, "aot" if row.scenario == "aot" else "vanilla", (row.tokens_per_second or 0) / top, value)
+    if limit:
+        yield _bar("limit", "limit", limit / top, f"{limit:,.1f}")
+    yield "</figure>"
+
+
+def _bar(name: str, kind: str, share: float, value: str) -> str:
+    return (
+        f'<div class="bar {kind}"><span>{escape(name)}</span><span><i style="width:{share:.1%}"></i></span>'
+        f"<span>{value}</span></div>"
+    )
+
+
+def _tuning(report: dict[str, Any]) -> Iterator[str]:
+    _, *parts = report_tables(report).renderables
+    tables = [part for part in parts if isinstance(part, Table)]
+    yield from (_table(one) for one in tables if str(one.title).endswith("candidates"))
+    yield from (f'<p class="verdict">{escape(str(part))}</p>' for part in parts if not isinstance(part, Table))
+    yield '<details class="graphs"><summary>Graph tables</summary>'
+    yield from (_table(one) for one in tables if not str(one.title).endswith("candidates"))
+    yield "</details>"
+
+
+def _table(source: Table) -> str:
+    def line(tag: str, cells: Iterable[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(str(one))}</{tag}>" for one in cells) + "</tr>"
+
+    headers = [column.header for column in source.columns]
+    rows = zip(*(column.cells for column in source.columns), strict=True)
+    body = (line("th", headers) if any(headers) else "") + "".join(line("td", row) for row in rows)
+    return f'<div class="table"><table><caption>{escape(str(source.title))}</caption>{body}</table></div>'
+
+
+def _fact(name: str, value: Any) -> str:
+    return f"{value / 1e9:,.0f} GB/s" if name == "read_bandwidth" else "yes" if value is True else str(value)

@@ -1,0 +1,50 @@
+import csv
+import os
+import subprocess
+import sys
+
+import psutil
+import pytest
+from transformers import AutoConfig
+
+from tests.models import BASE
+
+SMALL = ["--random_weights", "--backends", "eager", "--iterations", "1", "--warmup_iters", "0"]
+
+
+class Desk:
+    """A folder with two tiny models, and the commands that a test starts in it."""
+
+    def __init__(self, folder):
+        self.folder, self.started, self.env = folder, [], dict(os.environ)
+        for name in ("one", "two"):
+            AutoConfig.for_model("llama", **BASE | {"max_position_embeddings": 10**7}).save_pretrained(folder / name)
+
+    def start(self, *words):
+        log = self.folder / f"{len(self.started)}"
+        with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
+            command = [sys.executable, "-m", "hotlap", *map(str, words)]
+            process = subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=out, stderr=err)
+        process.out, process.err = log.with_suffix(".out").read_text, log.with_suffix(".err").read_text
+        self.started.append(process)
+        return process
+
+    def sweep(self, *words):
+        return self.start("benchmark-all", *SMALL, *words)
+
+    def rows(self):
+        path = self.folder / "benchmark_all.csv"
+        return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
+
+    def close(self):
+        for process in self.started:
+            if process.poll() is None:
+                for one in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    one.kill()
+
+
+@pytest.fixture
+def desk(tmp_path):
+    desk = Desk(tmp_path)
+    yield desk
+    desk.close()

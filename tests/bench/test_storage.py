@@ -1,0 +1,103 @@
+import csv
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rich.console import Console
+
+from hotlap import HotlapError
+from hotlap.bench import storage
+from hotlap.bench.results import Results
+from hotlap.bench.summary import summary
+
+FIXTURE = Path(__file__).with_name("results-v1.json")
+HOSTILE = '=cmd|</script><img id="planted" src=x>[red]'
+
+
+@pytest.fixture
+def results():
+    found = storage.read(FIXTURE)
+    rows = [replace(row, model=HOSTILE) for row in found.rows]
+    failed = replace(rows[0], osl=99, tokens_per_second=None, error=HOSTILE)
+    return Results(found.environment, [*rows, failed], [one | {"model": HOSTILE} for one in found.reports])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "json", "html"])
+def test_each_format_is_read_back(results, tmp_path, suffix):
+    storage.write(results, path := tmp_path / f"rows.{suffix}")
+    assert storage.read(path).rows == results.rows
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.text("='+@ \t\r\n\",a", min_size=1))
+def test_text_stays_text_in_a_csv(tmp_path_factory, text):
+    row, path = replace(storage.read(FIXTURE).rows[0], model=text), tmp_path_factory.mktemp("csv") / "rows.csv"
+    storage.write(Results(rows=[row]), path)
+    with path.open(newline="") as file:
+        assert not next(csv.DictReader(file))["model"].lstrip().startswith(("=", "+", "@"))
+    assert storage.read(path).rows == [row]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "leave out --resume"), ('{"version": 1}', "leave out"), ('{"version": 2}', "upgrade")]
+)
+def test_a_damaged_or_newer_file_is_not_resumed(tmp_path, text, message):
+    (path := tmp_path / "rows.json").write_text(text)
+    with pytest.raises(HotlapError, match=message):
+        storage.Output(path, resume=True)
+    assert path.read_text() == text
+
+
+def test_rows_from_different_cards_are_not_compared(results):
+    aot = results.rows[0]
+    assert results.speedup(aot) > 0 and results.speedup(replace(aot, card="another")) is None
+
+
+def test_no_cell_wraps_at_80_columns(results):
+    def lines(width):
+        console = Console(width=width)
+        with console.capture() as captured:
+            console.print(summary(Results(rows=[replace(row, model="m", device="d") for row in results.rows[:-1]])))
+        return [line.rstrip() for line in captured.get().splitlines()]
+
+    assert lines(80) == lines(200)
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += "" if self.lasttag in ("script", "style") else data
+
+
+@pytest.mark.slow
+def test_a_browser_shows_the_report(results, tmp_path):
+    browser = shutil.which("chromium") or pytest.skip("needs chromium")
+    storage.write(results, path := tmp_path / "report.html")
+    quiet = ("gpu", "quic", "background-networking", "component-update", "sync")
+    flags = [
+        "--headless",
+        "--no-first-run",
+        f"--user-data-dir={tmp_path / 'profile'}",
+        *(f"--disable-{q}" for q in quiet),
+    ]
+    flags += ["--no-sandbox"] * (sys.platform == "linux" and path.stat().st_uid == 0)  # It refuses root otherwise.
+    done = subprocess.run([browser, *flags, "--dump-dom", path.as_uri()], capture_output=True, text=True, timeout=120)
+    page, aot = Page(done.stdout), results.rows[0]
+    for part in (f"{HOSTILE}, batch 1", f"failed: {HOSTILE}", f"{aot.tokens_per_second:,.1f}", "decode: candidates"):
+        assert part in page.text
+    assert "Semantic Path" in page.text and results.environment["torch"] in page.text
+    assert sum(attributes.get("class", "").startswith("bar") for _, attributes in page.tags) == len(results.rows)
+    assert not any("src" in attributes or tag == "img" for tag, attributes in page.tags)

@@ -1,0 +1,77 @@
+import signal
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from hotlap.bench.spec import Lengths, ModelSpec, Scenario
+from hotlap.bench.worker import Task
+from tests.gpus.machine import until
+
+ENDLESS = "2,999999"
+
+
+def measuring(process):
+    children = psutil.Process(process.pid).children(recursive=True)
+    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+
+
+def test_the_scenarios_are_compared_and_a_finished_sweep_resumes_to_nothing(desk):
+    words = ["--model_id", "one", "--device", "cpu", "--sequence_lengths", "2,3", "--run_baseline"]
+    sweep = desk.sweep(*words)
+    assert sweep.wait() == 0, sweep.err()
+    rows = desk.rows()
+    names = [f"{row['scenario']} {row['cache']}" for row in rows]
+    assert names == ["aot static", "vanilla static", "vanilla dynamic", "vanilla no_cache"]
+    assert all(name in sweep.out() for name in names)
+    aot, *vanilla = (float(row["tokens_per_second"]) for row in rows)
+    assert float(rows[0]["speedup"]) == pytest.approx(aot / max(vanilla))
+
+    again, other = desk.sweep(*words, "--resume"), desk.sweep(*words, "--resume", "--dtype", "float16")
+    assert (again.wait(), other.wait(), desk.rows()) == (0, 1, rows)
+    assert "loading" not in again.err() and "leave out --resume" in other.err()
+    assert not list(desk.folder.glob(".hotlap-*"))
+
+
+@pytest.mark.slow
+def test_a_grid_runs_in_parallel_and_a_lack_of_memory_costs_only_its_rows(desk):
+    words = [
+        "--model_id",
+        "one",
+        "--model_id",
+        "two",
+        "--batch_size",
+        "2, 999999999",
+        "--sequence_lengths",
+        "2, 3; 4,1",
+    ]
+    sweep = desk.sweep(*words, "--device", "cpu", "--parallel", 2)
+    assert sweep.wait() == 1 and "12 of 24 rows failed" in sweep.err() and "Traceback" not in sweep.err()
+    assert (
+        len({(row["model"], row["batch_size"], row["isl"], row["scenario"], row["cache"]) for row in desk.rows()}) == 24
+    )
+    for row in desk.rows():
+        assert "too little memory" in row["error"] if row["batch_size"] != "2" else float(row["mean_time"]) > 0
+
+
+@pytest.mark.slow
+def test_a_crash_costs_one_row_and_ctrl_c_ends_every_job(desk):
+    sweep = desk.sweep("--model_id", "one", "--device", "cpu", "--sequence_lengths", f"2,1 {ENDLESS} 3,1")
+    until(lambda: f"aot static: {ENDLESS}" in sweep.err(), sweep.err)
+    measuring(sweep)[0].kill()
+    until(lambda: "aot static: 3,1" in sweep.err(), sweep.err)
+    until(lambda: f"vanilla static: {ENDLESS}" in sweep.err() and len(desk.rows()) == 4, sweep.err)
+    children = psutil.Process(sweep.pid).children(recursive=True)
+    sweep.send_signal(signal.SIGINT)
+    assert sweep.wait(60) == 130 and "Traceback" not in sweep.err()
+    until(lambda: all(not child.is_running() or child.status() == psutil.STATUS_ZOMBIE for child in children))
+    assert ["signal 9" in row["error"] for row in desk.rows()] == [False, True, False, False]
+
+
+def test_a_resumed_comparison_stays_on_one_card():
+    pairs = [Lengths(1, 1), Lengths(2, 2)]
+    aot, vanilla = (Scenario(name, "static", pairs, 1, 1, 0) for name in ("aot", "vanilla"))
+    task = Task(ModelSpec("m"), [aot, vanilla])
+    task = replace(task, done=[replace(row, card="first") for row in task.rows()[:3]])
+    assert [task.to_run(one, "first") for one in task.scenarios] == [[], pairs[1:]]
+    assert [task.to_run(one, "second") for one in task.scenarios] == [pairs[1:], pairs[1:]]
