@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from hotlap.errors import HotlapError
 
 if TYPE_CHECKING:
-    from hotlap.api import report, tune, untune
+    from hotlap.api import inspect, load, report, save, tune, untune
     from hotlap.gpus.claim import claim
 
-__all__ = ["HotlapError", "claim", "report", "tune", "untune"]
+__all__ = ["HotlapError", "claim", "inspect", "load", "report", "save", "tune", "untune"]
 
 # Loaded on first use, so that the commands that need no torch never import it.
-_HOMES = {"claim": "hotlap.gpus.claim", "report": "hotlap.api", "tune": "hotlap.api", "untune": "hotlap.api"}
+_HOMES = dict.fromkeys(__all__, "hotlap.api") | {"claim": "hotlap.gpus.claim"}
 
 
 def __getattr__(name: str) -> Any:

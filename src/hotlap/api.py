@@ -1,13 +1,30 @@
-"""`tune`, `report` and `untune`."""
+"""`tune`, `report`, `untune`, `inspect`, `save` and `load`."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
-from hotlap.errors import HotlapError
-from hotlap.llm.tune import is_causal_lm, tune_language_model
-from hotlap.tuning.attach import overrides_of
-from hotlap.tuning.report import Report
-from hotlap.tuning.search import LOWEST_LATENCY
+from torch import nn
+
+from hotlap.backends import Backend
+from hotlap.errors import HotlapError, describe
+from hotlap.files import check_writable
+from hotlap.modules import saving
+from hotlap.modules.inspection import Inspection, inspect_workload
+from hotlap.modules.route import TunedForward
+from hotlap.modules.tune import Request, tune_modules
+from hotlap.modules.workload import Workload, roots_of
+from hotlap.tuning import saved
+from hotlap.tuning.attach import Override, overrides_of, this_thread
+from hotlap.tuning.report import Findings, Report
+from hotlap.tuning.strategy import LOWEST_LATENCY, Strategies
+
+log = logging.getLogger("hotlap")
 
 Target = TypeVar("Target")
 
@@ -16,65 +33,198 @@ def tune(
     target: Target,
     samples: Iterable[Any] | None = None,
     *,
+    call: Callable[..., Any] | None = None,
     cache: str = "static",
     batch_sizes: Sequence[int] | None = None,
-    backends: Sequence[str] | None = None,
-    strategy: str = LOWEST_LATENCY,
+    dynamic: Mapping[str, Mapping[int, tuple[int, int]]] | None = None,
+    backends: Sequence[str | Backend] | None = None,
+    strategy: str | Mapping[str, str] = LOWEST_LATENCY,
+    latency_budget: float | None = None,
+    time_budget: float | None = None,
 ) -> Target:
     """Tune `target` in place and return it. Tuning again replaces the earlier result.
 
     Args:
-        target: A transformers causal language model, a PEFT model around one, or a pipeline that holds one.
-        samples: Not needed for a language model, and ignored.
-        cache: "static" is the fast one. "dynamic" and "no_cache" are there for comparison, and use `eager`.
-        batch_sizes: The sizes to verify, by default 1 and 2; candidates are timed at the first. Any size above 1
-            stands for all of them.
-        backends: Which of "fused" and "inductor" to try beside "eager". By default, all.
-        strategy: "latency" takes the fastest verified candidate. A backend's name takes that backend, and raises
-            if it fails.
+        target: An `nn.Module`, or an object that holds modules, such as a pipeline.
+        samples: Calls like the real ones, in a list, a Dataset or a DataLoader. Each is one argument, a tuple of
+            positional arguments or a mapping of keyword arguments. A causal language model needs none.
+        call: What to call with each sample, if not `target` itself: `model.encode`, say.
+        cache: For a causal language model. "static" is the fast one. "dynamic" and "no_cache" are there for
+            comparison, and use `eager`.
+        batch_sizes: The sizes to verify and time; those between them are tuned too. By default, the samples' own.
+            For a causal language model the default is 1 and 2, and any size above 1 stands for all of them.
+        dynamic: Ranges beyond the samples', by argument and axis: `{"input_ids": {1: (1, 512)}}`.
+        backends: Names or backend objects to try beside "eager". By default, all that keep the results the same.
+        strategy: "latency", "throughput", "first" (the first backend that beats eager), or a backend's name, which
+            takes that backend and raises if it fails. A mapping gives these by module or graph, "*" for the rest.
+        latency_budget: With "throughput", the most seconds that one call may take.
+        time_budget: Seconds after which no further candidate is started.
     """
-    model = language_model(target)
-    sizes = (1, 2) if batch_sizes is None else batch_sizes
-    if not isinstance(sizes, Sequence) or not sizes or any(type(size) is not int or size < 1 for size in sizes):
+    if batch_sizes is not None and (
+        not isinstance(batch_sizes, Sequence)
+        or not batch_sizes
+        or any(type(size) is not int or size < 1 for size in batch_sizes)
+    ):
         raise HotlapError(f"batch_sizes={batch_sizes!r}: expected a list of positive whole numbers, like [1, 8]")
-    names = [backends] if isinstance(backends, str) else backends
+    if backends is not None and (isinstance(backends, str) or not isinstance(backends, Iterable)):
+        backends = [backends]
+    names = None if backends is None else list(backends)
+    strategies = Strategies.of(strategy, latency_budget, time_budget)
 
-    earlier = overrides_of(model)
-    for override in earlier:
-        override.uninstall()
-    try:
-        tuned = tune_language_model(model, cache=cache, batch_sizes=sizes, backends=names, strategy=strategy)
-    except BaseException:
-        for override in earlier:
-            override.install()
-        raise
-    for override in earlier:
-        override.close()
-    tuned.install()
+    with _replacing(target) as tuned:
+        model = _causal_lm(target)
+        wrapper = isinstance(target, nn.Module) and not hasattr(target, "generate") and samples is not None
+        if model is not None and not wrapper:
+            from hotlap.llm.tune import tune_language_model
+
+            if dynamic is not None:
+                raise HotlapError("a causal language model is tuned for every length: leave `dynamic` out")
+            tuned.append(
+                tune_language_model(model, cache=cache, batch_sizes=batch_sizes, backends=names, strategies=strategies)
+            )
+        else:
+            request = Request.of(batch_sizes, dynamic, names, strategies)
+            tuned += tune_modules(Workload.of(target, samples, call), request)
     return target
 
 
 def report(target: Any) -> Report:
     """What tuning found, and which path the calls since then have taken."""
-    for override in overrides_of(language_model(target)):
-        return Report(override.findings)
-    raise HotlapError(f"this {type(target).__name__} is not tuned: call hotlap.tune on it first")
+    return Report(_tuned(target)[0].findings)
 
 
 def untune(target: Target) -> Target:
     """Restore the original behaviour, and free what tuning allocated. An untuned target is left as it is."""
-    for override in overrides_of(language_model(target)):
+    for override in _overrides(target):
         override.uninstall()
         override.close()
     return target
 
 
+def inspect(target: Any, samples: Iterable[Any], *, call: Callable[..., Any] | None = None) -> Inspection:
+    """Where the original code's time goes, module by module, and what is worth tuning. Arguments are as for `tune`."""
+    with _set_aside(target):
+        return inspect_workload(Workload.of(target, samples, call))
+
+
+def save(target: Any, path: str | os.PathLike[str]) -> None:
+    """Write the tuning result to one file, from which `load` starts another process tuned."""
+    overrides, file = _tuned(target), _path(path)
+    check_writable(file)
+    first, archive = overrides[0], saved.Archive()
+    if any(override.findings is not first.findings for override in overrides):
+        raise HotlapError(f"the parts of this {type(target).__name__} were tuned one by one: save them one by one")
+    if isinstance(first, TunedForward):
+        roots = roots_of(target)
+        archive.data["modules"] = saving.dump(roots, archive)
+    else:
+        from hotlap.llm import saving as llm_saving
+
+        roots = {"": first.owner}
+        archive.data["language_model"] = llm_saving.dump(first)  # type: ignore[arg-type]
+    archive.data |= {
+        "architecture": saved.architecture_digest(roots),
+        "environment": saved.environment(roots.values()),
+        "report": Report(first.findings).to_dict(),
+    }
+    archive.write(file)
+
+
+def load(target: Target, path: str | os.PathLike[str], *, backends: Sequence[Backend] = ()) -> Target:
+    """Tune `target` from a file that `save` wrote, and return it. The file holds native code: trust it like a program.
+
+    Args:
+        backends: Your own backend objects, if one of them won.
+    """
+    start, archive = time.perf_counter(), saved.Archive.read(_path(path))
+    data = archive.data
+    try:
+        findings, architecture, environment = (
+            Findings.from_dict(data["report"]),
+            data["architecture"],
+            data["environment"],
+        )
+    except (KeyError, TypeError) as error:
+        raise HotlapError(f"{path} holds no tuning result ({describe(error)}): tune and save again") from None
+    model = _causal_lm(target) if "language_model" in data else None
+    roots = roots_of(target) if model is None else {"": model}
+    if architecture != saved.architecture_digest(roots):
+        raise HotlapError(
+            f"{path} was made for another model: a {findings.target} with other layers, sizes or dtypes than this "
+            f"{type(target).__name__}. Tune this one, and save it"
+        )
+    changes = saved.differences(environment, saved.environment(roots.values()))
+    known = set(findings.notes)
+    with _replacing(target) as tuned:
+        if model is None:
+            tuned += saving.restore(roots, archive, findings, changes, backends)
+        else:
+            from hotlap.llm import saving as llm_saving
+
+            tuned.append(llm_saving.restore(model, data["language_model"], findings, changes))
+    for note in tuned[0].findings.notes:
+        if note not in known:
+            log.warning("hotlap loaded %s. %s", path, note)
+    tuned[0].findings.load_seconds = time.perf_counter() - start
+    return target
+
+
 def language_model(target: Any) -> Any:
-    model = target if callable(getattr(target, "generate", None)) else getattr(target, "model", None)
-    if hasattr(type(model), "get_base_model"):  # PEFT's generate() ends in that of the model that it wraps.
-        model = model.get_base_model()  # type: ignore[union-attr]
-    if not is_causal_lm(model):
+    if (model := _causal_lm(target)) is None:
         raise HotlapError(
             f"a {type(target).__name__} is not a causal language model: load one with AutoModelForCausalLM"
         )
     return model
+
+
+def _causal_lm(target: Any) -> Any:
+    model = target if callable(getattr(target, "generate", None)) else getattr(target, "model", None)
+    if not hasattr(model, "generate") or "transformers" not in sys.modules:  # Importing it takes seconds.
+        return None
+    from hotlap.llm.tune import is_causal_lm
+
+    if hasattr(type(model), "get_base_model"):  # PEFT's generate() ends in that of the model that it wraps.
+        model = model.get_base_model()  # type: ignore[union-attr]
+    return model if is_causal_lm(model) else None
+
+
+def _overrides(target: Any) -> list[Override]:
+    modules = dict.fromkeys(module for root in roots_of(target).values() for module in root.modules())
+    return [override for module in modules for override in overrides_of(module)]
+
+
+def _tuned(target: Any) -> list[Override]:
+    if not (overrides := _overrides(target)):
+        raise HotlapError(f"this {type(target).__name__} is not tuned: call hotlap.tune on it first")
+    return overrides
+
+
+@contextlib.contextmanager
+def _set_aside(target: Any) -> Iterator[None]:
+    earlier = _overrides(target)
+    for override in earlier:
+        override.uninstall()
+    was_tuning, this_thread.tuning = this_thread.tuning, True
+    try:
+        yield
+    finally:
+        this_thread.tuning = was_tuning
+        for override in earlier:
+            override.install()
+
+
+@contextlib.contextmanager
+def _replacing(target: Any) -> Iterator[list[Override]]:
+    """Install what the block adds to the list. If it fails, the earlier result stays."""
+    tuned: list[Override] = []
+    with _set_aside(target):
+        yield tuned
+    untune(target)
+    for override in tuned:
+        override.install()
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise HotlapError(f"expected a file name, and got a {type(path).__name__}")
+    return Path(path).expanduser()

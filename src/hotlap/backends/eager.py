@@ -8,7 +8,6 @@ from hotlap.graphs.graph import Graph
 
 class Eager:
     name = "eager"
-    slow_to_build = False
 
     def build(self, module: nn.Module, graph: Graph) -> Runner:
         return module.forward

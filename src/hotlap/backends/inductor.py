@@ -1,13 +1,17 @@
-"""torch.compile with its default compiler."""
+"""torch.compile with its default compiler, replayed as a CUDA graph on a GPU."""
 
-import types
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from hotlap.backends import Runner
+from hotlap.backends.cuda_graph import on_one_gpu, replayed_if_possible
+from hotlap.backends.dynamo import Compiled
 from hotlap.graphs.graph import Graph
+from hotlap.graphs.shapes import axes_of
+
+MOST_EXACT_SIZES = 3
 
 
 class Inductor:
@@ -15,19 +19,22 @@ class Inductor:
     slow_to_build = True
 
     def build(self, module: nn.Module, graph: Graph) -> Runner:
-        # Dynamo counts compilations per code object and gives up after eight, so each build gets code of its own.
-        def call(*args: object, **kwargs: object) -> object:
-            return module.forward(*args, **kwargs)
-
-        own = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
-        return torch.compile(own, fullgraph=True, backend=_compile)
+        # On a GPU, code for one size is much faster: for a range, convolutions do not even change their layout.
+        few = len(axes_of(graph.shapes)) == 1 and len(graph.usual_sizes) <= MOST_EXACT_SIZES
+        exact = graph.usual_sizes if few and on_one_gpu(module, graph) else ()
+        return replayed_if_possible(_OnOwnWeights(module, with_inductor, graph.shapes, exact), module, graph)
 
 
-def _compile(traced: fx.GraphModule, inputs: list[Any]) -> Any:
+class _OnOwnWeights(Compiled):
+    def rebind(self) -> None:
+        """The weights are arguments of the compiled code, which looks them up in every call."""
+
+
+def with_inductor(traced: fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
     _spell_out_vector_products(traced)
-    return compile_fx(traced, inputs)
+    return compile_fx(traced, inputs, config_patches={"freezing": False})
 
 
 def _spell_out_vector_products(traced: fx.GraphModule) -> None:

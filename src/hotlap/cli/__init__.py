@@ -6,6 +6,7 @@ import typer
 
 from hotlap.cli.benchmark import benchmark, benchmark_all
 from hotlap.cli.grab import grab
+from hotlap.cli.script import inspect, run
 from hotlap.cli.status import status
 from hotlap.cli.tune import tune
 from hotlap.errors import HotlapError
@@ -31,6 +32,8 @@ def _hotlap() -> None:
 app.command("tune")(tune)
 app.command("benchmark")(benchmark)
 app.command("benchmark-all")(benchmark_all)
+app.command("run", context_settings={"allow_interspersed_args": False})(run)
+app.command("inspect", context_settings={"allow_interspersed_args": False})(inspect)
 app.command("grab", context_settings={"allow_interspersed_args": False})(grab)
 app.command("status")(status)
 

@@ -1,12 +1,15 @@
 """`hotlap tune`."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hotlap.bench.spec import ModelSpec
 from hotlap.cli import options
+from hotlap.errors import HotlapError
+from hotlap.files import check_writable, write_atomically
 
 
 class Cache(StrEnum):
@@ -24,25 +27,42 @@ def tune(
     random_weights: options.RandomWeights = False,
     adapter: options.Adapter = None,
     backends: options.Backends = None,
+    save: Annotated[Path | None, typer.Option(help="Keep the result in this file.")] = None,
+    load: Annotated[Path | None, typer.Option(help="Start from a file that --save wrote, instead of tuning.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write the report to this file, as JSON.")] = None,
 ) -> None:
     """Tune a language model, show the report, and compare its answer with the original's.
 
     Example: hotlap tune --model_id HuggingFaceTB/SmolLM2-135M-Instruct
     """
     spec, names = ModelSpec(model_id, device, dtype.value, random_weights, adapter), options.parse_backends(backends)
+    for path in filter(None, (save, report)):
+        check_writable(path)
+    if load and (names is not None or cache != Cache.static):
+        raise HotlapError("--load takes the backend and the cache from the file: leave --backends and --cache out")
     with options.working_on(device):
         from hotlap import api
         from hotlap.bench.answers import Question, side_by_side
         from hotlap.bench.loading import load_config, load_model, load_tokenizer
         from hotlap.llm.backends import step_backends
+        from hotlap.tuning.saved import Archive
         from hotlap.tuning.tables import report_tables
 
         step_backends(names)
+        if load:
+            Archive.read(load)  # A bad file should not wait for the model.
         config = load_config(spec)
         question = Question(config, None if random_weights else load_tokenizer(spec), prompt, max_new_tokens)
         model = load_model(spec, config)
         original = question.ask(model)
-        api.tune(model, cache=cache.value, backends=names)
+        if load:
+            api.load(model, load)
+        else:
+            api.tune(model, cache=cache.value, backends=names)
+        if save:
+            api.save(model, save)
         tuned = question.ask(model)
+        if report:
+            write_atomically(report, api.report(model).to_json().encode())
         options.show(report_tables(api.report(model).to_dict()))
         options.show(side_by_side(original, tuned))

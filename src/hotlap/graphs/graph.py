@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from hotlap.graphs.calls import Tensors
 from hotlap.graphs.leaves import Path
+from hotlap.graphs.shapes import Shapes, Sizes
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,15 @@ class Snapshot:
 class Graph:
     name: str
     calls: list[tuple[Snapshot, Snapshot]] = field(default_factory=list)  # inputs, outputs
+    # For backends that build from tensors. A language model's steps need none of these.
+    examples: list[Tensors] = field(default_factory=list)  # the largest first
+    shapes: Shapes = ()
+    usual_sizes: frozenset[Sizes] = frozenset()  # those at which candidates are timed
+    saved: dict[str, Any] | None = None  # A loaded graph has its description, and no calls.
 
     def to_dict(self) -> dict[str, Any]:
+        if self.saved is not None:
+            return self.saved
         batches = [inputs.batch for inputs, _ in self.calls]
         return {
             "name": self.name,

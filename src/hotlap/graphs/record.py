@@ -1,5 +1,6 @@
 """Watches a module's calls and groups them into graphs."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -21,27 +22,47 @@ def named_arguments(signature: inspect.Signature, args: tuple[Any, ...], kwargs:
     return named
 
 
+def snapshot_arguments(named: dict[str, Any]) -> Snapshot:
+    return Snapshot.of(leaf for name, value in named.items() for leaf in leaves(value, Path(name, (name,))))
+
+
+def snapshot_result(output: Any) -> Snapshot:
+    return Snapshot.of(leaves(output, Path("output", ())))
+
+
+@contextmanager
+def intercepting(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
+    """Send the module's calls to `around(forward, args, kwargs)`. Unlike a hook, it also sees `module.forward(x)`."""
+    forward, shadowed = module.forward, vars(module).get("forward")
+    vars(module)["forward"] = functools.wraps(forward, updated=())(
+        lambda *args, **kwargs: around(forward, args, kwargs)
+    )
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if shadowed is not None:
+            vars(module)["forward"] = shadowed
+
+
 @contextmanager
 def recording(module: nn.Module, phase: Phase = lambda _: "forward") -> Iterator[list[Graph]]:
     """Yield a list that gains a graph for each new kind of call. `phase` names a call from its arguments."""
     graphs: list[Graph] = []
     known: dict[Hashable, Graph] = {}
-    open_calls: list[tuple[str, Snapshot]] = []
     signature = inspect.signature(module.forward)
 
-    def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def around(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         named = named_arguments(signature, args, kwargs)
-        found = (leaf for name, value in named.items() for leaf in leaves(value, Path(name, (name,))))
-        open_calls.append((phase(named), Snapshot.of(found)))
-
-    def after(_: nn.Module, __: Any, output: Any) -> None:
-        name, inputs = open_calls.pop()
+        name, inputs = phase(named), snapshot_arguments(named)
+        output = forward(*args, **kwargs)
         key = (name, inputs.structure)
         if key not in known:
             twins = sum(graph.name.split()[0] == name for graph in graphs)
             known[key] = Graph(f"{name} {twins + 1}" if twins else name)
             graphs.append(known[key])
-        known[key].calls.append((inputs, Snapshot.of(leaves(output, Path("output", ())))))
+        known[key].calls.append((inputs, snapshot_result(output)))
+        return output
 
-    with module.register_forward_pre_hook(before, with_kwargs=True), module.register_forward_hook(after):
+    with intercepting(module, around):
         yield graphs

@@ -5,11 +5,12 @@ from importlib.util import find_spec
 from typing import Any
 
 from hotlap.backends import Backend, Runner
+from hotlap.backends.dynamo import compile_forward
 from hotlap.backends.eager import Eager
-from hotlap.backends.inductor import Inductor
+from hotlap.backends.inductor import with_inductor
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.graphs.graph import Graph
-from hotlap.llm.steps import OnStaticCache
+from hotlap.llm.steps import CompiledStep
 
 
 class Fused:
@@ -30,11 +31,18 @@ class Fused:
         return FusedStep.of(model)
 
 
-def step_backends(names: Sequence[str] | None) -> list[Backend]:
+class Inductor:
+    name = "inductor"
+    slow_to_build = True
+
+    def build(self, module: Any, graph: Graph) -> Runner:
+        return CompiledStep(compile_forward(module, with_inductor))
+
+
+def step_backends(names: Sequence[object] | None) -> list[Backend]:
     """Eager, which is always there to compare with, and then the named ones or all."""
-    known: list[Backend] = [Eager(), Fused(asked_for=names is not None), OnStaticCache(Inductor())]
-    choices = [backend.name for backend in known]
+    known: dict[object, Backend] = {"eager": Eager(), "fused": Fused(names is not None), "inductor": Inductor()}
     for name in names or ():
-        if name not in choices:
-            raise HotlapError(f"unknown backend {name!r}: choose from {', '.join(choices)}")
-    return [backend for backend in known if names is None or backend.name in ("eager", *names)]
+        if not isinstance(name, str) or name not in known:
+            raise HotlapError(f"unknown backend {name!r} for a language model: choose from eager, fused, inductor")
+    return [known[name] for name in dict.fromkeys(["eager", *(known if names is None else names)])]

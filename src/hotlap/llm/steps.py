@@ -5,9 +5,8 @@ import functools
 import torch
 from torch import nn
 
-from hotlap.backends import Backend, Runner
+from hotlap.backends import Runner
 from hotlap.backends.capture import Captured, capture
-from hotlap.graphs.graph import Graph
 from hotlap.llm.cache import cache_view
 from hotlap.llm.forward import Forward
 from hotlap.llm.state import State, round_up
@@ -65,13 +64,3 @@ def _slots(count: int, device: torch.device) -> torch.Tensor:
     slots = torch.arange(count, device=device)
     torch._dynamo.mark_dynamic(slots, 0)
     return slots
-
-
-class OnStaticCache:
-    """Makes a compiling backend build decode steps."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend, self.name, self.slow_to_build = backend, backend.name, backend.slow_to_build
-
-    def build(self, module: nn.Module, graph: Graph) -> Runner:
-        return CompiledStep(self.backend.build(module, graph))

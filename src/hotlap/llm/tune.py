@@ -1,6 +1,7 @@
 """Tunes a causal language model: the generic search, run for its prefill and decode graphs."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import time
@@ -24,8 +25,11 @@ from hotlap.llm.mode import inference
 from hotlap.llm.state import Layout
 from hotlap.llm.steps import Step
 from hotlap.llm.stock import Transcript, layout_of, positions_of, random_prompt, record_graphs
+from hotlap.tuning.reference import evaluating
 from hotlap.tuning.report import Choice, Findings
-from hotlap.tuning.search import LOWEST_LATENCY, Case, Trial, search
+from hotlap.tuning.search import Case, Trial, search
+from hotlap.tuning.strategy import HIGHEST_THROUGHPUT, Strategies, Strategy
+from hotlap.tuning.throughput import batch_sizes_to_try
 from hotlap.tuning.verify import TRUSTED_STOCK_ERROR
 
 log = logging.getLogger("hotlap")
@@ -33,6 +37,8 @@ log = logging.getLogger("hotlap")
 CACHES = ("static", "dynamic", "no_cache")
 STEPS = 8  # verified per case
 PROMPT_TOKENS = 128
+WARM_UP_TOKENS = 8
+BATCH_SIZES = (1, 2)
 PREFILL, DECODE = slice(0, 1), slice(1, None)
 
 
@@ -41,24 +47,27 @@ def is_causal_lm(model: Any) -> bool:
 
 
 def tune_language_model(
-    model: Any, *, cache: str, batch_sizes: Sequence[int], backends: Sequence[str] | None, strategy: str
+    model: Any, *, cache: str, batch_sizes: Sequence[int] | None, backends: Sequence[Any] | None, strategies: Strategies
 ) -> TunedGenerate:
     if cache not in CACHES:
         raise HotlapError(f"unknown cache {cache!r}: choose from {', '.join(CACHES)}")
-    candidates = step_backends(backends if strategy == LOWEST_LATENCY else [strategy])
+    if unknown := set(strategies.keys) - {"decode"}:
+        raise HotlapError(f'strategy names {min(unknown)!r}, but a language model has a choice only for "decode"')
+    strategy = strategies.choose("decode")
+    candidates = step_backends(backends if strategy.backend is None else [strategy.backend])
     if cache != "static":
-        if strategy not in (LOWEST_LATENCY, "eager"):
-            raise HotlapError(f'backend {strategy!r} needs cache="static"')
+        if strategy.backend not in (None, "eager"):
+            raise HotlapError(f'backend {strategy.backend!r} needs cache="static"')
         candidates = [Eager()]
 
     findings, start = Findings(type(model).__name__), time.perf_counter()
     plan: Plan | str
     try:
-        with _evaluating(model, findings), inference(model.device), torch.autocast(model.device.type, enabled=False):
-            plan = _plan(model, findings, cache, tuple(batch_sizes), candidates, strategy)
+        with _tuning_mode(model, findings.notes):
+            plan = _plan(model, findings, cache, batch_sizes, candidates, strategy)
     except Unsupported as reason:
-        if strategy != LOWEST_LATENCY:
-            raise HotlapError(f"backend {strategy!r} cannot run this model: {reason}") from None
+        if strategy.backend is not None:
+            raise HotlapError(f"backend {strategy.backend!r} cannot run this model: {reason}") from None
         plan = str(reason)
         findings.notes.append(f"generate() runs the original code, because {reason}.")
         log.warning("hotlap cannot speed this model up: %s", reason)
@@ -66,34 +75,52 @@ def tune_language_model(
     return TunedGenerate(model, findings, plan)
 
 
+def build_unverified(model: Any, cache: str, batch_sizes: Sequence[int], winner: str) -> Plan:
+    """The plan of an earlier search on this model and machine, warmed up."""
+    with _tuning_mode(model, []):
+        examine(model)
+        backend, graph = step_backends([winner])[-1], Graph("decode")
+        decoder_for = _decoders(model, layout_of(model), cache)
+        plan = _plan_of(model, backend, graph, backend.build(Step(model), graph), decoder_for, batch_sizes)
+        for batch in batch_sizes:
+            prompt = _prompt(model, batch, min(WARM_UP_TOKENS, _prompt_tokens(model)))
+            plan.decoder.advance(plan.decoder.start(prompt).argmax(-1))
+        plan.decoder.release(everything=True)
+    return plan
+
+
 @contextlib.contextmanager
-def _evaluating(model: Any, findings: Findings) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    if training:
-        findings.notes.append("The model is in training mode. Only calls after model.eval() take the fast path.")
-    model.eval()
-    try:
+def _tuning_mode(model: Any, notes: list[str]) -> Iterator[None]:
+    with evaluating([model], notes), inference(model.device), torch.autocast(model.device.type, enabled=False):
         yield
-    finally:
-        for module in training:
-            module.training = True
+
+
+def _decoders(model: Any, layout: Layout, cache: str) -> Callable[[Runner], Decoder]:
+    if cache == "static":
+        return functools.partial(StaticDecoder, Forward(model), layout)
+    return lambda _: PlainDecoder(Forward(model), use_cache=cache == "dynamic")
+
+
+def _prompt(model: Any, batch: int, length: int) -> Prompt:
+    return Prompt(random_prompt(model, length, [0] * batch)["input_ids"], (0,) * batch, 1)
 
 
 def _plan(
-    model: Any, findings: Findings, cache: str, batch_sizes: tuple[int, ...], backends: list[Backend], strategy: str
+    model: Any,
+    findings: Findings,
+    cache: str,
+    asked_sizes: Sequence[int] | None,
+    backends: list[Backend],
+    strategy: Strategy,
 ) -> Plan:
+    batch_sizes = tuple(asked_sizes or BATCH_SIZES)
     examine(model)
     log.info("recording the stock generate()")
     with _stock_must_work():
         layout = layout_of(model)
         graphs = record_graphs(model, cache, batch_sizes)
         transcripts = dict(_transcripts(model, layout, batch_sizes))
-    step, forward = Step(model), Forward(model)
-
-    def decoder_for(runner: Runner) -> Decoder:
-        if cache == "static":
-            return StaticDecoder(forward, layout, runner)
-        return PlainDecoder(forward, use_cache=cache == "dynamic")
+    step, decoder_for = Step(model), _decoders(model, layout, cache)
 
     def trial(steps: slice, timed: Callable[[Runner], object], fastest: float | None = None) -> Trial:
         cases = [
@@ -103,13 +130,20 @@ def _plan(
         return Trial(cases, timed, model.device, fastest)
 
     batch, length = batch_sizes[0], _prompt_tokens(model)
-    prompt = Prompt(random_prompt(model, length, [0] * batch)["input_ids"], (0,) * batch, 1)
+    prompt = _prompt(model, batch, length)
     timing = decoder_for(step.forward)
     prefill, _ = search(step, _graph(graphs, "prefill"), [Eager()], trial(PREFILL, lambda _: timing.start(prompt)))
     findings.choices.append(prefill)
     _winner(prefill)
 
     decoding = trial(DECODE, _repeatable_step(timing, prompt), fastest_step(model, layout, batch, length))
+    if strategy.name == HIGHEST_THROUGHPUT:
+
+        def at_batch(size: int) -> Callable[[Runner], object]:
+            return _repeatable_step(decoder_for(step.forward), _prompt(model, size, length))
+
+        sizes = asked_sizes or batch_sizes_to_try(at_batch, step.forward, model.device, strategy)
+        decoding = dataclasses.replace(decoding, at_batch=at_batch, batch_sizes=sizes)
     choice, runner = search(step, _graph(graphs, "decode"), backends, decoding, strategy)
     findings.choices += [choice, *(Choice(graph) for graph in graphs if graph.name not in ("prefill", "decode"))]
     backend = next(backend for backend in backends if backend.name == _winner(choice))
@@ -120,9 +154,20 @@ def _plan(
         findings.notes.append(
             f"In {model.dtype} the stock model is itself {worst:.1%} off its reference, so the check is a loose one."
         )
+    return _plan_of(model, backend, choice.graph, runner, decoder_for, batch_sizes)
+
+
+def _plan_of(
+    model: Any,
+    backend: Backend,
+    graph: Graph,
+    runner: Runner,
+    decoder_for: Callable[[Runner], Decoder],
+    batch_sizes: Sequence[int],
+) -> Plan:
     # A compiled step takes the weights as they are at each call. Only a fused one holds on to them.
-    rebuilt = (lambda: backend.build(step, choice.graph)) if backend.name == "fused" else (lambda: runner)
-    return Plan(decoder_for(runner), lambda: decoder_for(rebuilt()), examine(model), batch_sizes)
+    rebuilt = (lambda: backend.build(Step(model), graph)) if backend.name == "fused" else (lambda: runner)
+    return Plan(decoder_for(runner), lambda: decoder_for(rebuilt()), examine(model), tuple(batch_sizes))
 
 
 @contextlib.contextmanager

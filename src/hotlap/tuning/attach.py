@@ -1,10 +1,18 @@
 """Ties a tuning result to its target, in a way that a copy or a pickle of the target leaves behind."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from hotlap.tuning.report import Findings
+
+
+class _ThisThread(threading.local):
+    tuning = False  # Calls that hotlap itself makes are not the user's.
+
+
+this_thread = _ThisThread()
 
 
 class Override:
@@ -39,3 +47,12 @@ class Override:
 
 def overrides_of(owner: Any) -> list[Override]:
     return [value for value in getattr(owner, "__dict__", {}).values() if isinstance(value, Override)]
+
+
+def is_replaced(owner: Any, name: str) -> bool:
+    """Whether someone else has set this method on the object. A copy of a tuned object has its own as a partial."""
+    method = vars(owner).get(name)
+    if isinstance(method, Override):
+        method = method.shadowed
+    function = method.func if isinstance(method, functools.partial) else getattr(method, "__func__", None)
+    return method is not None and function is not getattr(type(owner), name)

@@ -1,6 +1,6 @@
 """Runs a module in a higher precision without holding a second copy of its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,12 +9,29 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 
-def reference_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype | None:
+def reference_dtype(dtype: torch.dtype, device: torch.device, convolves: bool = False) -> torch.dtype | None:
     """The precision in which to compute a reference, or None where the stock model is its own reference."""
     if dtype in (torch.float16, torch.bfloat16):
         return torch.float32
     matmul = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    return torch.float64 if dtype == torch.float32 and matmul.fp32_precision in ("tf32", "bf16") else None
+    precisions = {matmul.fp32_precision}
+    if convolves and device.type == "cuda":  # cuDNN uses TF32 unless it is told not to.
+        precisions.add(torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+    return torch.float64 if dtype == torch.float32 and precisions & {"tf32", "bf16"} else None
+
+
+@contextmanager
+def evaluating(modules: Iterable[nn.Module], notes: list[str]) -> Iterator[None]:
+    training = [layer for module in modules for layer in module.modules() if layer.training]
+    if training:
+        notes.append("The model is in training mode. Only calls after model.eval() take the fast path.")
+    for layer in training:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer in training:
+            layer.training = True
 
 
 @contextmanager

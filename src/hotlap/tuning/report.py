@@ -1,10 +1,11 @@
 """What tuning found, and which path the calls since then have taken."""
 
+import json
 import logging
 import math
 import threading
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from hotlap.graphs.graph import Graph
@@ -25,13 +26,29 @@ class Candidate:
     seconds: float | None = None  # per call
     build_seconds: float = 0.0  # verification included
     cuda_graph: bool = False
+    peak_bytes: int | None = None  # beyond the weights
+    watts: float | None = None
+    batch_size: int | None = None  # of its highest throughput, if that was searched for
+    batch_seconds: float | None = None  # per call of that size
+
+    @property
+    def throughput(self) -> float | None:
+        return self.batch_size / self.batch_seconds if self.batch_size and self.batch_seconds else None
 
     def note_error(self, error: float, allowed: float) -> None:
         if self.error is None or self.allowed_error is None or error / allowed > self.error / self.allowed_error:
             self.error, self.allowed_error = error, allowed
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"error": None if self.error == math.inf else self.error}  # JSON has no infinity
+        return asdict(self) | {
+            "error": None if self.error == math.inf else self.error,  # JSON has no infinity
+            "joules": self.watts * self.seconds if self.watts and self.seconds else None,
+            "throughput": self.throughput,
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Candidate":
+        return cls(**{each.name: data[each.name] for each in fields(cls) if each.name in data})
 
 
 @dataclass
@@ -40,6 +57,16 @@ class Choice:
     candidates: dict[str, Candidate] = field(default_factory=dict)
     winner: str | None = None
     fastest_possible: float | None = None
+    strategy: str | None = None
+    remark: str | None = None
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Choice":
+        graph = Graph(data["name"], saved={key: data[key] for key in ("name", "recorded_calls", "inputs", "outputs")})
+        candidates = {each["backend"]: Candidate.from_dict(each) for each in data["candidates"]}
+        share = data["share_of_limit"]
+        fastest = share and share * (candidates[data["winner"]].seconds or 0)
+        return cls(graph, candidates, data["winner"], fastest, data["strategy"], data["remark"])
 
     def to_dict(self) -> dict[str, Any]:
         seconds = {name: candidate.seconds for name, candidate in self.candidates.items()}
@@ -47,6 +74,9 @@ class Choice:
         return self.graph.to_dict() | {
             "candidates": [candidate.to_dict() for candidate in self.candidates.values()],
             "winner": self.winner,
+            "strategy": self.strategy,
+            "remark": self.remark,
+            "batch_size": self.candidates[self.winner].batch_size if self.winner else None,
             "speedup": eager / best if eager and best else None,
             "share_of_limit": self.fastest_possible / best if self.fastest_possible and best else None,
         }
@@ -63,6 +93,12 @@ class Findings:
     tuned_calls: int = 0
     fallbacks: Counter[str] = field(default_factory=Counter)
     lock: threading.Lock = field(default_factory=threading.Lock)
+    load_seconds: float | None = None
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Findings":
+        choices = [Choice.from_dict(graph) for graph in data["graphs"]]
+        return cls(data["target"], choices, list(data["notes"]), data["tuning_seconds"])
 
     def count_tuned(self) -> None:
         with self.lock:
@@ -92,11 +128,15 @@ class Report:
             "version": 1,
             "target": findings.target,
             "tuning_seconds": findings.seconds,
+            "load_seconds": findings.load_seconds,
             "graphs": [choice.to_dict() for choice in findings.choices],
             "notes": list(findings.notes),
             "calls": {"tuned": tuned, "fallback": sum(reasons.values())},
             "fallback_reasons": reasons,
         }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
 
     def __str__(self) -> str:
         return as_text(report_tables(self.to_dict()))

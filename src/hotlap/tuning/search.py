@@ -1,5 +1,7 @@
 """For one graph: build each backend's candidate, verify it, time it, and choose."""
 
+import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -11,13 +13,16 @@ from torch import nn
 from hotlap.backends import Backend, Runner
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.graphs.graph import Graph
+from hotlap.tuning import meters
 from hotlap.tuning.report import Candidate, Choice
+from hotlap.tuning.strategy import FIRST_TO_WIN, HIGHEST_THROUGHPUT, Strategy
+from hotlap.tuning.throughput import AtBatch, find_peaks
 from hotlap.tuning.timing import Timing, time_calls
 from hotlap.tuning.verify import Expectation
 
 log = logging.getLogger("hotlap")
 
-LOWEST_LATENCY = "latency"
+BY_LATENCY = Strategy()
 GOOD_ENOUGH = 0.6  # The share of the bandwidth limit at which a slow build is no longer worth its wait.
 
 
@@ -33,56 +38,72 @@ class Case:
 @dataclass(frozen=True)
 class Trial:
     cases: Sequence[Case]
-    timed: Callable[[Runner], object]  # one call that can be repeated
+    timed: Callable[[Runner], object]  # `calls` calls that can be repeated
     device: torch.device
     fastest_possible: float | None = None  # seconds, from the memory bandwidth
+    calls: int = 1
+    at_batch: AtBatch | None = None  # for a search for throughput, among `batch_sizes`
+    batch_sizes: Sequence[int] = ()
 
 
 def search(
-    module: nn.Module, graph: Graph, backends: Sequence[Backend], trial: Trial, strategy: str = LOWEST_LATENCY
+    module: nn.Module, graph: Graph, backends: Sequence[Backend], trial: Trial, strategy: Strategy = BY_LATENCY
 ) -> tuple[Choice, Runner | None]:
     """Return what each backend did, and the winner's runner if any passed. The first backend is the baseline.
 
     A `strategy` that names a backend makes it the winner whatever its speed, and raises if it fails.
     """
-    choice = Choice(graph, fastest_possible=trial.fastest_possible)
+    choice = Choice(graph, fastest_possible=trial.fastest_possible, strategy=strategy.name)
+    baseline = backends[0].name
     passed: dict[str, Runner] = {}
     timings: dict[str, Timing] = {}
-    for backend in sorted(backends, key=lambda backend: backend.slow_to_build):
+    for backend in backends if strategy.name == FIRST_TO_WIN else sorted(backends, key=_is_slow):
         candidate = choice.candidates[backend.name] = Candidate(backend.name)
-        if backend.slow_to_build and backend.name != strategy and (reason := _good_enough(timings, trial)):
+        needed = backend.name in (baseline, strategy.backend)
+        if not needed and (reason := _reason_to_skip(backend, timings, baseline, trial, strategy)):
             candidate.status, candidate.reason = "skipped", reason
             continue
         log.info("%s: building and verifying %s", graph.name, backend.name)
-        if runner := _build_and_verify(module, graph, backend, trial, candidate):
+        held = meters.gpu_bytes_held(trial.device)
+        if (runner := build_and_verify(module, graph, backend, trial, candidate)) is not None:
             passed[backend.name] = runner
-            calls = {name: lambda runner=runner: trial.timed(runner) for name, runner in passed.items()}
-            timings = time_calls(calls, trial.device)
-        elif backend.name == strategy:
-            raise HotlapError(f"backend {strategy!r} cannot run {graph.name}: {candidate.reason}. Try another strategy")
+            calls = {name: functools.partial(trial.timed, runner) for name, runner in passed.items()}
+            with meters.nvtx_range(f"time {graph.name}"):
+                _meter(candidate, runner, trial, held)
+                timings = time_calls(calls, trial.device)
+        elif backend.name == strategy.backend:
+            raise HotlapError(
+                f"backend {backend.name!r} cannot run {graph.name}: {candidate.reason}. Try another strategy"
+            )
 
     for name, timing in timings.items():
-        choice.candidates[name].status, choice.candidates[name].seconds = "passed", timing.seconds
+        choice.candidates[name].status, choice.candidates[name].seconds = "passed", timing.seconds / trial.calls
     if not passed:
         return choice, None
-    choice.winner = strategy if strategy in passed else _lowest_latency(timings, backends[0].name)
+    if strategy.name == HIGHEST_THROUGHPUT:
+        timings = _time_per_row(choice, passed, trial, strategy) or timings
+    choice.winner = strategy.backend or _quickest(timings, baseline)
     choice.candidates[choice.winner].status = "won"
     return choice, passed[choice.winner]
 
 
-def _build_and_verify(
+def build_and_verify(
     module: nn.Module, graph: Graph, backend: Backend, trial: Trial, candidate: Candidate
 ) -> Runner | None:
+    """Return the runner if it is right. If not, `candidate` says why."""
     start = time.perf_counter()
+    tolerance = getattr(backend, "tolerance", 0.0)
     try:
-        runner = backend.build(module, graph)
-        for case in trial.cases:
-            error, problem = case.expectation.check(case.run(runner))
-            candidate.note_error(error, case.expectation.allowed)
-            if problem:
-                candidate.status, candidate.reason = "wrong", f"{case.name}: {problem}"
-                return None
-        trial.timed(runner)
+        with meters.nvtx_range(f"build {graph.name} {backend.name}"):
+            runner = backend.build(module, graph)
+            for case in trial.cases:
+                expectation = dataclasses.replace(case.expectation, allowed=max(case.expectation.allowed, tolerance))
+                error, problem = expectation.check(case.run(runner))
+                candidate.note_error(error, expectation.allowed)
+                if problem:
+                    candidate.status, candidate.reason = "wrong", f"{case.name}: {problem}"
+                    return None
+            trial.timed(runner)
     except Exception as error:
         log.debug("%s failed", backend.name, exc_info=True)
         candidate.status = "unsupported" if isinstance(error, Unsupported) else "failed"
@@ -91,17 +112,55 @@ def _build_and_verify(
     finally:
         candidate.build_seconds = time.perf_counter() - start
     candidate.cuda_graph = getattr(runner, "cuda_graph", False)
+    if tolerance:
+        candidate.reason = f"it changes the outputs by {candidate.error:.2%}"
     return runner
 
 
-def _good_enough(timings: dict[str, Timing], trial: Trial) -> str | None:
-    if not timings or trial.fastest_possible is None:
+def _is_slow(backend: Backend) -> bool:
+    return getattr(backend, "slow_to_build", False)
+
+
+def _reason_to_skip(
+    backend: Backend, timings: dict[str, Timing], baseline: str, trial: Trial, strategy: Strategy
+) -> str | None:
+    if strategy.out_of_time:
+        return "the time budget is spent"
+    if not timings:
         return None
-    best = min(timings, key=lambda name: timings[name].seconds)
-    share = trial.fastest_possible / timings[best].seconds
-    return f"slow to build, and {best} reaches {share:.0%} of the bandwidth limit" if share >= GOOD_ENOUGH else None
+    if strategy.name == FIRST_TO_WIN and (winner := _quickest(timings, baseline)) != baseline:
+        return f"{winner} won first"
+    if _is_slow(backend) and trial.fastest_possible is not None and strategy.name != HIGHEST_THROUGHPUT:
+        best = min(timings, key=lambda name: timings[name].seconds)
+        if (share := trial.fastest_possible / timings[best].seconds) >= GOOD_ENOUGH:
+            return f"slow to build, and {best} reaches {share:.0%} of the bandwidth limit"
+    return None
 
 
-def _lowest_latency(timings: dict[str, Timing], baseline: str) -> str:
+def _meter(candidate: Candidate, runner: Runner, trial: Trial, held_before: int) -> None:
+    call, device = functools.partial(trial.timed, runner), trial.device
+    kept = max(0, meters.gpu_bytes_held(device) - held_before)
+    peak = None if getattr(runner, "own_allocator", False) else meters.peak_bytes(call, device)
+    candidate.peak_bytes = None if peak is None else kept + peak
+    candidate.watts = meters.watts(call, device)
+
+
+def _time_per_row(choice: Choice, passed: dict[str, Runner], trial: Trial, strategy: Strategy) -> dict[str, Timing]:
+    if trial.at_batch is None:
+        choice.remark = "its calls have no batch to vary, so the lowest latency won"
+        return {}
+    peaks = find_peaks(passed, trial.at_batch, trial.batch_sizes, trial.device, strategy)
+    for name in passed:
+        candidate = choice.candidates[name]
+        if peak := peaks.get(name):
+            candidate.batch_size, candidate.batch_seconds = peak.batch_size, peak.timing.seconds
+        else:
+            candidate.reason = "over the latency budget at every batch size"
+    if not peaks:
+        choice.remark = "no candidate meets the latency budget, so the lowest latency won"
+    return {name: peak.per_row for name, peak in peaks.items()}
+
+
+def _quickest(timings: dict[str, Timing], baseline: str) -> str:
     better = [name for name in timings if baseline not in timings or timings[name].clearly_beats(timings[baseline])]
     return min(better, key=lambda name: timings[name].seconds, default=baseline)

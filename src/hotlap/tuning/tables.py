@@ -12,6 +12,13 @@ from rich.text import Text
 
 WIDE = 240  # A row stays on one line, for grep.
 _INDEX = re.compile(r"\[\d+\]")
+_EXTRAS: list[tuple[str, str, str, Any]] = [  # shown where they were measured
+    ("Best Batch", "batch_size", "{}", 1),
+    ("Rows/s", "throughput", "{:.1f}", 1),
+    ("Memory", "peak_bytes", "{:.1f} MB", 1e-6),
+    ("Power", "watts", "{:.0f} W", 1),
+    ("Energy", "joules", "{:.1f} mJ", 1000),
+]
 
 
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -36,7 +43,10 @@ def as_text(renderable: RenderableType) -> str:
 
 
 def report_tables(report: dict[str, Any]) -> Group:
-    parts: list[RenderableType] = [Text(f"{report['target']}, tuned in {report['tuning_seconds']:.1f} s\n", "bold")]
+    title = f"{report['target']}, tuned in {report['tuning_seconds']:.1f} s"
+    if report["load_seconds"] is not None:
+        title += f", loaded in {report['load_seconds']:.1f} s"
+    parts: list[RenderableType] = [Text(f"{title}\n", "bold")]
     for graph in report["graphs"]:
         parts += _graph_tables(graph)
     parts += [_candidates(graph) for graph in report["graphs"]]
@@ -67,19 +77,22 @@ def _folded(entries: list[dict[str, Any]]) -> Iterator[list[object]]:
 
 
 def _candidates(graph: dict[str, Any]) -> Table:
+    candidates = graph["candidates"]
+    columns = [("Error", "error", "{:.1e}", 1), ("Allowed", "allowed_error", "{:.1e}", 1)]
+    columns += [("Time", "seconds", "{:.3f} ms", 1000)]
+    columns += [column for column in _EXTRAS if any(candidate[column[1]] for candidate in candidates)]
     rows = [
         (
             candidate["backend"],
             candidate["status"],
-            cell(candidate["error"], "{:.1e}"),
-            cell(candidate["allowed_error"], "{:.1e}"),
-            cell(candidate["seconds"], "{:.3f} ms", 1000),
+            *(cell(candidate[key], pattern, scale) for _, key, pattern, scale in columns),
             cell(candidate["build_seconds"] or None, "{:.1f} s"),
             candidate["reason"] or ("CUDA graph" if candidate["cuda_graph"] else ""),
         )
-        for candidate in graph["candidates"]
+        for candidate in candidates
     ]
-    return table(f"{graph['name']}: candidates", ["Backend", "Result", "Error", "Allowed", "Time", "Build", ""], rows)
+    headers = ["Backend", "Result", *(column[0] for column in columns), "Build", ""]
+    return table(f"{graph['name']}: candidates", headers, rows)
 
 
 def _verdict(graph: dict[str, Any]) -> str:
@@ -90,4 +103,6 @@ def _verdict(graph: dict[str, Any]) -> str:
         parts.append(f"a speed-up of {graph['speedup']:.2f}x over eager")
     if graph["share_of_limit"]:
         parts.append(f"{graph['share_of_limit']:.0%} of the bandwidth limit")
-    return ", ".join(parts)
+    if graph["batch_size"]:
+        parts.append(f"with the most throughput at batch {graph['batch_size']}")
+    return ", ".join(parts) + (f" ({graph['remark']})" if graph["remark"] else "")

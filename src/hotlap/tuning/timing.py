@@ -24,8 +24,8 @@ class Timing:
 
     def clearly_beats(self, other: "Timing") -> bool:
         """Rounds are compared in pairs, because the two of a pair ran under the same load."""
-        wins = sum(mine < (1 - SMALLEST_GAIN) * theirs for mine, theirs in zip(self.rounds, other.rounds, strict=True))
-        return wins >= 0.75 * len(self.rounds)
+        pairs = list(zip(self.rounds, other.rounds, strict=False))
+        return sum(mine < (1 - SMALLEST_GAIN) * theirs for mine, theirs in pairs) >= 0.75 * len(pairs)
 
 
 def synchronize(device: torch.device) -> None:

@@ -41,7 +41,10 @@ class Expectation:
         error = relative_error(found, self.reference)
         if error > self.allowed:
             return error, f"error {error:.2g} is over the {self.allowed:.2g} allowed"
-        pairs = zip(found, self.reference, strict=True)
+        pairs = list(zip(found, self.reference, strict=True))
+        whole = [(got, want) for got, want in pairs if not (want.is_floating_point() or want.is_complex())]
+        if self.allowed <= FULL_PRECISION_ERROR and not all(torch.equal(got, want) for got, want in whole):
+            return error, "its whole numbers are not the stock model's"
         if self.same_argmax and not all(torch.equal(got.argmax(-1), want.argmax(-1)) for got, want in pairs):
             return error, "its largest outputs are not the stock model's"
         return error, None
@@ -53,7 +56,10 @@ def relative_error(found: list[torch.Tensor], reference: list[torch.Tensor]) -> 
         return math.inf
     worst = 0.0
     for got, want in zip(found, reference, strict=True):
-        got, want = got.to(want.device).double(), want.double()
+        got = got.to(want.device)
+        if want.is_complex():
+            got, want = torch.view_as_real(got.to(want.dtype)), torch.view_as_real(want)
+        got, want = got.double(), want.double()
         # Both may mask an output with the same infinity.
         difference = torch.where(got == want, 0.0, got - want).norm().item()
         error = difference and difference / max(want.nan_to_num(0.0, 0.0, 0.0).norm().item(), 1e-300)

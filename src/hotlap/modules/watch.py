@@ -1,0 +1,146 @@
+"""Notices when a module is no longer the one that was verified. A quick look runs in every tuned call."""
+
+import enum
+import operator
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C._dynamo.guards import dict_version  # type: ignore[attr-defined]
+
+from hotlap.errors import Unsupported
+from hotlap.tuning.attach import Override, is_replaced
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
+_GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+_SAMPLED_BYTES = 16
+_edits = operator.attrgetter("_version")
+
+
+@dataclass(frozen=True)
+class Condition:
+    settings: dict[str, Any]  # If these change, what was verified is no longer what would run.
+    addresses: list[int]  # If these change, runners that read the weights in place have to be told.
+
+    def change_since(self, earlier: "Condition") -> str | None:
+        """A new private attribute is no change: the verified code did not read it."""
+        for name in earlier.settings | self.settings:
+            is_new_and_private = name not in earlier.settings and name.rpartition(".")[2].startswith("_")
+            if not is_new_and_private and self.settings.get(name, ...) != earlier.settings.get(name, ...):
+                return name
+        return None
+
+
+class Watch:
+    """Takes in a module as it is now. Raises `Unsupported` if only the original code can run it correctly."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.dicts: list[dict[Any, Any]] = []
+        self.empty: list[dict[Any, Any]] = list(_GLOBAL_HOOKS)
+        self.lists: list[list[Any]] = []
+        self.weights: list[torch.Tensor] = []
+        if any(_GLOBAL_HOOKS):
+            raise Unsupported("forward hooks are registered for all modules")
+        settings: dict[str, Any] = {}
+        configs: set[int] = set()
+        for path, layer in module.named_modules():
+            _check(layer, is_inner=layer is not module)
+            self.dicts += filter(None, (vars(layer), layer._parameters, layer._buffers, layer._modules))
+            if layer is not module:  # The module's own hooks run around its forward, tuned or not.
+                for hooks in (layer._forward_hooks, layer._forward_pre_hooks):
+                    (self.dicts if hooks else self.empty).append(hooks)
+            settings[path or "the module"] = (type(layer), tuple(layer._modules))
+            for name, value in _attributes(layer):
+                settings[f"{path}.{name}".lstrip(".")] = self._note(value)
+                if name == "config" and hasattr(value, "__dict__") and id(value) not in configs:
+                    configs.add(id(value))
+                    self.dicts.append(vars(value))
+                    settings |= {f"{path}.config.{k}".lstrip("."): _plain(v) for k, v in vars(value).items()}
+
+        self.on_gpu = any(weight.is_cuda for weight in self.weights)
+        self.precision = settings["the TF32 setting"] = self._precision()
+        self.condition = Condition(settings, [weight.data_ptr() for weight in self.weights])
+        self.versions = list(map(dict_version, self.dicts))
+        self.copies = [list(each) for each in self.lists]
+        self.indices = list(range(len(self.weights)))
+        # A CUDA graph may be replayed before the look, so the memory that it reads has to stay allocated.
+        self.kept = [weight.detach() for weight in self.weights]
+        self.editable = [weight for weight in self.weights if not weight.is_inference()]
+        self.samples = [part.numpy().data for weight in self.kept for part in _first_and_last_bytes(weight)]
+
+    def sees_no_change(self) -> bool:
+        """Every loop here runs in C. If this says no, a new `Watch` tells whether the change matters."""
+        return (
+            not any(self.empty)
+            and list(map(dict_version, self.dicts)) == self.versions
+            and torch._C._tensors_data_ptrs_at_indices_equal(self.weights, self.condition.addresses, self.indices)  # type: ignore[arg-type]
+            and self.lists == self.copies
+            and (not self.on_gpu or self._precision() == self.precision)
+        )
+
+    def values(self) -> object:
+        """Changes when weights are edited in place. PyTorch does not count edits through `.data`, hence the bytes."""
+        return list(map(_edits, self.editable)), b"".join(self.samples)
+
+    def _precision(self) -> object:
+        backends: Any = torch.backends
+        return self.on_gpu and (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+
+    def _note(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if type(value) not in (torch.Tensor, nn.Parameter) or value.layout != torch.strided or value.is_meta:
+                raise Unsupported("it has weights that are sparse, offloaded or quantised by another library")
+            self.weights.append(value)
+            return value.dtype, value.device, value.shape, value.stride()
+        if isinstance(value, dict):
+            self.dicts.append(value)
+            return {key: self._note(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            if isinstance(value, list) and all(isinstance(item, _PLAIN) for item in value):
+                self.lists.append(value)
+            return [self._note(item) for item in value]
+        return _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _PLAIN):
+        return repr(value)
+    return id(value.__func__) if hasattr(value, "__func__") else id(value)
+
+
+def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+    for name, value in (vars(layer) | layer._parameters | layer._buffers).items():
+        if name not in _BOOKKEEPING and name != "forward" and not isinstance(value, Override):
+            yield name, value
+
+
+def _check(layer: nn.Module, is_inner: bool) -> None:
+    if layer.training:
+        raise Unsupported("the model is in training mode: call model.eval()")
+    if is_replaced(layer, "forward"):
+        raise Unsupported(f"the forward of a {type(layer).__name__} was replaced, as happens with offloading")
+    if is_inner and (layer._forward_hooks or layer._forward_pre_hooks) and not _has_only_idle_hooks(layer):
+        raise Unsupported(f"a {type(layer).__name__} in it has a forward hook")
+
+
+def _has_only_idle_hooks(layer: nn.Module) -> bool:
+    if "transformers" not in sys.modules:
+        return False
+    from hotlap.llm import compat
+
+    return not compat.has_user_hooks(layer)
+
+
+def _first_and_last_bytes(weight: torch.Tensor) -> list[torch.Tensor]:
+    if not weight.is_cpu or not weight.numel():
+        return []
+    # A view of the storage, whatever the weight's layout. Making a NumPy array of the weight would pin its size.
+    start = weight.storage_offset() * weight.element_size()
+    raw = torch.from_dlpack(torch.empty(0, dtype=torch.uint8).set_(weight.untyped_storage()))[
+        start : start + weight.nbytes
+    ]
+    return [raw[:_SAMPLED_BYTES], raw[-_SAMPLED_BYTES:]]

@@ -1,0 +1,1 @@
+"""Runs a script unchanged, and tunes or inspects the models that it calls."""

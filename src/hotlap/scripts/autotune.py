@@ -1,0 +1,232 @@
+"""Tunes each model that a script calls for inference, and keeps the results for the script's next run."""
+
+import contextlib
+import hashlib
+import json
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from hotlap import api
+from hotlap.backends.registry import find_backend
+from hotlap.errors import HotlapError, Unsupported, describe
+from hotlap.modules.watch import Watch
+from hotlap.modules.workload import Call, device_of
+from hotlap.scripts.extremes import Extremes
+from hotlap.tuning.attach import overrides_of
+from hotlap.tuning.report import Report
+from hotlap.tuning.saved import Archive, architecture_digest
+
+MISSES_BEFORE_RETUNING = 8  # doubled each time, so that a script whose shapes keep growing is not held up for long
+LANGUAGE_MODEL_BACKENDS = ("fused", "inductor")
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("HOTLAP_CACHE_DIR"):
+        return Path(folder).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hotlap"
+
+
+@dataclass
+class _Model:
+    """It holds no reference to its module, which the script must be able to free."""
+
+    name: str
+    file: Path | None = None
+    extremes: Extremes = field(default_factory=Extremes)
+    unsaved_calls: Archive | None = None  # set while there are calls that tuning has not seen
+    patience: int = MISSES_BEFORE_RETUNING
+    report: Report | None = None
+    left_alone: str | None = None  # why, for the rest of this run
+    waiting: str | None = None  # why, until a call comes that can be tuned
+
+
+class Autotuner:
+    def __init__(
+        self,
+        script: Path,
+        backends: Sequence[str] | None,
+        time_budget: float | None,
+        retune: bool,
+        say: Callable[[str], None],
+    ) -> None:
+        self.script, self.folder = script.resolve(), cache_folder()
+        self.backends, self.time_budget, self.retune, self.say = backends, time_budget, retune, say
+        for name in backends or ():
+            if name not in LANGUAGE_MODEL_BACKENDS:
+                find_backend(name)
+        self.models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
+        self.every: list[_Model] = []
+        self.twins: Counter[str] = Counter()
+        self.lock = threading.RLock()
+
+    def before_call(self, module: nn.Module, call: Call) -> None:
+        if not module._modules or next(module.parameters(), None) is None:  # a single layer, a loss or a transform
+            return
+        with self.lock:
+            model = self._model(module)
+            if model.left_alone or "generate" in vars(module):
+                return
+            learning = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
+            if learning and module.training:
+                self._leave_alone(module, model, "it is being trained")
+            elif learning or module.training:
+                model.waiting = "it is not called in eval mode with gradients off"
+            else:
+                self._guarded(module, model, lambda: self._consider(module, model, call))
+
+    def before_generate(self, module: Any, call: Call) -> Callable[..., Any] | None:
+        with self.lock:
+            model = self._model(module)
+            if model.left_alone or "generate" in vars(module):
+                return None
+            if module.training:
+                model.waiting = "it is not called in eval mode"
+                return None
+            backends = self.backends and [name for name in self.backends if name in LANGUAGE_MODEL_BACKENDS]
+            model.file = self._file_for(module)
+            self._guarded(module, model, lambda: self._load_or_tune(module, model, backends))
+            return vars(module).get("generate")
+
+    def finish(self) -> list[dict[str, Any]]:
+        """Say what became of each model, keep the calls for which the next run should tune, and return the reports."""
+        reports = []
+        for model in self.every:
+            if model.unsaved_calls and not model.left_alone:
+                self._save(model, lambda file, calls=model.unsaved_calls: calls.write(file.with_suffix(".calls")))  # type: ignore[misc]
+            if model.report is None:
+                self.say(f"left {model.name} alone: {model.left_alone or model.waiting}")
+                continue
+            reports.append(data := model.report.to_dict())
+            winners = ", ".join(f"{graph['name']}: {graph['winner']}" for graph in data["graphs"] if graph["winner"])
+            counts = "{tuned} calls tuned, {fallback} through the original code".format(**data["calls"])
+            self.say(f"{model.name} ({winners or 'nothing could be tuned'}): {counts}")
+        return reports
+
+    def _model(self, module: nn.Module) -> _Model:
+        if module not in self.models:
+            self.models[module] = _Model(type(module).__name__)
+            self.every.append(self.models[module])
+        return self.models[module]
+
+    def _consider(self, module: nn.Module, model: _Model, call: Call) -> None:
+        try:
+            if model.report is None:
+                if any(overrides_of(layer) for layer in module.modules()):
+                    raise Unsupported("it is tuned already, or a part of it is")
+                _check_can_be_rerun(module)
+            is_new = model.extremes.add(call)
+        except Unsupported as reason:
+            model.waiting = str(reason)
+            return
+        if model.file is None:
+            model.file, is_new = self._file_for(module), False
+            if not self._resume(module, model, call):
+                self._tune_on_extremes(module, model)
+        if is_new:
+            model.unsaved_calls = _archive_of(module, model, tuned=False)
+        if model.unsaved_calls and model.report and model.report._findings.fallbacks.total() >= model.patience:
+            model.patience *= 2
+            _check_can_be_rerun(module)
+            self._tune_on_extremes(module, model)
+
+    def _resume(self, module: nn.Module, model: _Model, call: Call) -> bool:
+        """Take up the last run's calls, and its result if that covers them."""
+        assert model.file is not None
+        if self.retune:
+            return False
+        try:
+            archive, extremes = Archive.read(model.file.with_suffix(".calls")), Extremes()
+            extremes.restore(archive, module)
+        except HotlapError:
+            return False
+        model.extremes = extremes
+        return not extremes.add(call) and archive.data["tuned"] and self._load(module, model)
+
+    def _load_or_tune(self, module: nn.Module, model: _Model, backends: Sequence[str] | None) -> None:
+        if not self._load(module, model):
+            self._tune(module, model, None, backends)
+
+    def _tune_on_extremes(self, module: nn.Module, model: _Model) -> None:
+        self._tune(module, model, model.extremes.calls(), self.backends and [n for n in self.backends if n != "fused"])
+        model.unsaved_calls = None
+        if calls := _archive_of(module, model, tuned=True):
+            self._save(model, lambda file: calls.write(file.with_suffix(".calls")))
+
+    def _tune(self, module: nn.Module, model: _Model, calls: list[Call] | None, backends: Sequence[str] | None) -> None:
+        self.say(f"tuning {model.name}")
+        api.tune(module, calls, backends=backends, time_budget=self.time_budget)
+        model.report = api.report(module)
+        self._save(model, lambda file: api.save(module, file))
+
+    def _load(self, module: nn.Module, model: _Model) -> bool:
+        if self.retune or model.file is None or not model.file.exists():
+            return False
+        try:
+            saved_notes = Archive.read(model.file).data.get("report", {}).get("notes")
+            api.load(module, model.file)
+        except HotlapError as error:
+            self.say(f"the last run's result for {model.name} does not fit ({error})")
+            return False
+        self.say(f"loaded {model.name} from {model.file}")
+        model.report = api.report(module)
+        if model.report.to_dict()["notes"] != saved_notes:  # It was built again.
+            self._save(model, lambda file: api.save(module, file))
+        return True
+
+    def _save(self, model: _Model, write: Callable[[Path], None]) -> None:
+        assert model.file is not None
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write(model.file)
+        except (HotlapError, OSError) as error:
+            self.say(f"cannot keep {model.name} for the next run: {describe(error)}")
+
+    def _guarded(self, module: nn.Module, model: _Model, action: Callable[[], object]) -> None:
+        """Nothing that goes wrong in tuning may stop the script."""
+        try:
+            action()
+        except Exception as error:
+            self._leave_alone(module, model, describe(error))
+
+    def _leave_alone(self, module: nn.Module, model: _Model, reason: str) -> None:
+        model.left_alone = reason
+        if model.report is not None:
+            self.say(f"untuned {model.name}: {reason}")
+            api.untune(module)
+
+    def _file_for(self, module: nn.Module) -> Path:
+        facts = [str(self.script), architecture_digest({"": module}), device_of([module]).type, self.backends]
+        key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:20]
+        self.twins[key] += 1
+        return self.folder / f"{key}-{self.twins[key]}.hotlap"
+
+
+def _archive_of(module: nn.Module, model: _Model, tuned: bool) -> Archive | None:
+    archive = Archive({"tuned": tuned})
+    with contextlib.suppress(Unsupported):  # Saving the result has said why.
+        model.extremes.dump(archive, module)
+        return archive
+    return None
+
+
+def _check_can_be_rerun(module: nn.Module) -> None:
+    """Tuning calls the model many times, which the script must not notice."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        raise Unsupported("it has a forward hook")
+    if torch._C._is_any_autocast_enabled():
+        raise Unsupported("autocast is on")
+    for layer in module.modules():
+        if hasattr(layer, "generate") and not getattr(getattr(layer, "config", None), "is_encoder_decoder", True):
+            raise Unsupported("only the generate() of a causal language model is tuned")
+        if hasattr(layer, "_orig_mod") or layer._compiled_call_impl is not None:
+            raise Unsupported("the script compiles it")
+    Watch(module)

@@ -1,0 +1,150 @@
+"""The file that keeps a tuning result: a magic line, a version, a SHA-256, and then a safetensors archive."""
+
+import hashlib
+import inspect
+import json
+import platform
+import sys
+import types
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from hotlap.errors import HotlapError
+from hotlap.files import write_atomically
+
+MAGIC = b"hotlap\n"
+VERSION = 1
+_HEAD = len(MAGIC) + 2
+_BODY = _HEAD + hashlib.sha256().digest_size
+
+
+@dataclass
+class Archive:
+    """JSON data, which refers to tensors and bytes by the keys that `keep` gives."""
+
+    data: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def keep(self, value: torch.Tensor | bytes) -> str:
+        key = str(len(self.tensors))
+        own = _as_tensor(value) if isinstance(value, bytes) else value.detach().to("cpu", copy=True).contiguous()
+        self.tensors[key] = own
+        return key
+
+    def bytes_at(self, key: str) -> bytes:
+        return self.tensors[key].numpy().tobytes()
+
+    def to_bytes(self) -> bytes:
+        body = safetensors.torch.save(self.tensors | {"data": _as_tensor(json.dumps(self.data).encode())})
+        return MAGIC + VERSION.to_bytes(2, "little") + hashlib.sha256(body).digest() + body
+
+    @classmethod
+    def from_bytes(cls, content: bytes, name: object) -> "Archive":
+        if not content.startswith(MAGIC):
+            raise HotlapError(f"{name} is not a hotlap file: give one that hotlap.save or --save wrote")
+        body, version = content[_BODY:], int.from_bytes(content[len(MAGIC) : _HEAD], "little")
+        damaged = HotlapError(f"{name} is damaged or cut short: copy it again, or tune and save again")
+        if len(content) >= _BODY and version > VERSION:
+            raise HotlapError(f"{name} has format version {version}, and this hotlap reads {VERSION}: upgrade hotlap")
+        if version != VERSION or hashlib.sha256(body).digest() != content[_HEAD:_BODY]:
+            raise damaged
+        try:
+            tensors = safetensors.torch.load(body)
+            return cls(json.loads(tensors.pop("data").numpy().tobytes()), tensors)
+        except (safetensors.SafetensorError, KeyError, ValueError):
+            raise damaged from None
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.to_bytes())
+
+    @classmethod
+    def read(cls, path: Path) -> "Archive":
+        try:
+            with path.open("rb") as file:  # Someone's weights, given by mistake, are not read to the end.
+                start = file.read(len(MAGIC))
+                return cls.from_bytes(start + file.read() if start == MAGIC else start, path)
+        except OSError as error:
+            raise HotlapError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _as_tensor(content: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8) if content else torch.empty(0, dtype=torch.uint8)
+
+
+def architecture_digest(roots: Mapping[str, nn.Module]) -> str:
+    """Of the weights' names, shapes and dtypes, and of the classes at the top."""
+    parts = [
+        (path, type(root).__name__, [(name, list(w.shape), str(w.dtype)) for name, w in root.named_parameters()])
+        for path, root in sorted(roots.items())
+    ]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def weights_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for weight in (*module.parameters(), *module.buffers()):
+        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def environment(roots: Collection[nn.Module]) -> dict[str, str]:
+    """What native code and timings depend on."""
+    gpus = {weight.device for root in roots for weight in root.parameters() if weight.is_cuda}
+    found = {
+        "system": f"{sys.platform} {platform.machine()} {' '.join(platform.libc_ver())}".strip(),
+        "processor": _processor(),
+        "threads": str(torch.get_num_threads()),
+        "GPU": ", ".join(sorted(torch.cuda.get_device_name(gpu) for gpu in gpus)) or "none",
+        "torch": str(torch.__version__),
+        "the model's code": _code_digest(roots),
+    }
+    for package in ("hotlap", "transformers", "triton", "onnxruntime"):
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "none"
+    return found
+
+
+def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> str:
+    return "; ".join(f"{key} was {saved.get(key)}, and is {now[key]}" for key in now if saved.get(key) != now[key])
+
+
+def _code_digest(roots: Collection[nn.Module]) -> str:
+    """Of the layers' methods and numeric settings, which are compiled into an artefact."""
+    layers = [layer for root in roots for layer in root.modules()]
+    classes = dict.fromkeys(kind for layer in layers for kind in type(layer).__mro__[:-1])
+    own = [kind for kind in classes if not kind.__module__.startswith(("torch.", "transformers."))]  # have versions
+    methods = [inspect.unwrap(value) for kind in own for value in vars(kind).values() if inspect.isfunction(value)]
+    parts = [kind.__name__ for kind in classes] + [part for each in methods for part in _code_parts(each.__code__)]
+    for layer in layers:
+        public = {name: value for name, value in vars(layer).items() if name != "training" and name[:1] != "_"}
+        parts += [f"{name}={value}" for name, value in sorted(public.items()) if isinstance(value, int | float)]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:8]
+
+
+def _code_parts(code: types.CodeType) -> Iterator[str]:
+    yield f"{code.co_code.hex()} {code.co_names}"
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _code_parts(constant)
+        elif not isinstance(constant, frozenset):  # Its order differs between processes.
+            yield repr(constant)
+
+
+def _processor() -> str:
+    """Its name and instruction sets: a virtual machine may give one name to different chips."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        return f"{platform.processor()} {torch.backends.cpu.get_cpu_capability()}"
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    flags = hashlib.sha256(facts.get("flags", facts.get("Features", "")).encode()).hexdigest()[:6]
+    return f"{facts.get('model name', platform.machine())} ({flags})"

@@ -1,0 +1,105 @@
+"""A tuned module gives the original's results whatever happens to it. The backend here would give stale ones."""
+
+import contextlib
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import hotlap
+from tests.models import calls, reasons
+from tests.modules.toys import Net, frozen, notes
+
+X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda net: net.load_state_dict(Net(seed=1).state_dict()), "weights have changed"),
+        (lambda net: net.head.weight[1, 3].add_(1), "weights have changed"),
+        (lambda net: net.head.weight.data.mul_(2), "weights have changed"),
+        (lambda net: setattr(net.head.weight, "data", net.head.weight * 2), "weights have changed"),
+        (lambda net: setattr(net.head, "bias", nn.Parameter(torch.ones(3))), "weights have changed"),
+        (lambda net: setattr(net, "shift", torch.zeros(3)), "weights have changed"),
+        (lambda net: setattr(net.head, "bias", None), "head.bias has changed"),
+        (lambda net: setattr(net, "scale", 3.0), "scale has changed"),
+        (lambda net: net.body.__setitem__(1, nn.ReLU().eval()), "body.1 has changed"),
+        (lambda net: net.body.append(nn.ReLU().eval()), "body has changed"),
+        (lambda net: net.train(), "training mode"),
+        (lambda net: net.body[2].train(), "training mode"),
+        (lambda net: net.head.register_forward_hook(lambda _, __, y: -y), "forward hook"),
+        (lambda net: net.head.register_forward_pre_hook(lambda _, x: -x[0]), "forward hook"),
+        (lambda net: setattr(net.head, "forward", lambda x: x[:, :3]), "was replaced"),
+    ],
+)
+def test_a_changed_model_runs_the_original_code(change, reason):
+    model, stock = Net(), Net()
+    frozen(model, [X])
+    before, results = model(X), []
+    for net in (model, stock, model):
+        change(net) if len(results) < 2 else None
+        torch.manual_seed(0)
+        results.append(net(X))
+    assert all(torch.equal(result, results[1]) for result in results) and not torch.equal(before, results[1])
+    assert calls(model) == (1, 2) and reason in reasons(model)
+
+
+def test_the_fast_path_returns_when_the_change_is_undone():
+    model = Net()
+    backend = frozen(model.train(), [X])
+    assert model.training and "model.eval()" in notes(model)
+    model(X), model.eval()(X)
+    with model.head.register_forward_hook(lambda *_: None):
+        model(X)
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        model(X)
+    with model.register_forward_hook(lambda _, __, y: -y):  # Its own hooks run around the tuned code.
+        assert torch.equal(model(X), -Net()(X))
+    assert (backend.runs, calls(model)) == (2, (2, 3))
+
+
+def test_gradients_autocast_and_vmap_get_the_original_code():
+    model, stock = Net(), Net()
+    backend = frozen(model, [X])
+    with torch.enable_grad():
+        for net in (model, stock):
+            net(X).square().sum().backward()
+        assert torch.equal(model.head.weight.grad, stock.head.weight.grad)
+        assert model.requires_grad_(False)(X.clone().requires_grad_()).requires_grad
+    with torch.autocast("cpu"):
+        assert torch.equal(model(X), stock(X))
+    assert torch.equal(torch.vmap(model)(X[None]), torch.vmap(stock)(X[None]))
+    assert backend.runs == 0 and all(word in reasons(model) for word in ("gradients", "autocast", "transformed"))
+    for mode in (torch.enable_grad, torch.inference_mode, contextlib.nullcontext):
+        with mode():
+            model(X)
+    assert backend.runs == 3
+
+
+def test_copies_pickles_and_exports_are_of_the_original():
+    model = Net()
+    backend = frozen(model, [X])
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), torch.export.export(model, (X,)).module()):
+        assert torch.equal(twin(X), Net()(X))
+    assert backend.runs == 0 and list(model.state_dict()) == list(Net().state_dict())
+    twin = copy.deepcopy(model)
+    backend = frozen(twin, [X])
+    twin(X)
+    assert backend.runs == 1
+
+
+def test_a_runner_that_fails_later_gives_way_to_the_original():
+    model = Net()
+    frozen(model, [X]).factor = None
+    assert torch.equal(model(X), Net()(X)) and "the tuned code failed (TypeError" in reasons(model)
+
+
+def test_untuning_stops_a_method_that_someone_still_holds():
+    model = Net()
+    before = set(vars(model))
+    backend, held = frozen(model, [X]), model.forward
+    assert set(vars(hotlap.untune(model))) == before
+    assert torch.equal(held(X), model(X)) and backend.runs == 0
