@@ -81,7 +81,8 @@ def test_other_bad_candidates_are_reported_and_skipped(make, reason):
 def test_a_keyword_and_a_positional_call_are_one_graph():
     model, mask = Net(), torch.ones(2)
     backend = frozen(model, [(X, mask), {"mask": mask, "x": X}])
-    model(X, mask), model(X, mask=mask), model(mask=mask, x=X)
+    results = [model(X, mask), model(X, mask=mask), model(mask=mask, x=X)]
+    assert all(torch.equal(result, Net()(X, mask)) for result in results)
     assert (list(winners(model)), backend.runs) == (["forward"], 3)
     with pytest.raises(TypeError, match="multiple values"):
         model(X, x=X)

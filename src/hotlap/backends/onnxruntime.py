@@ -27,6 +27,9 @@ class OnnxRuntime:
         with quietly("torch.onnx", "onnxscript", "onnx_ir"):
             program = torch.onnx.export(export(module, graph), dynamo=True, verbose=False)
         assert program is not None
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # Stack traces, with the paths of the user's files.
+        program.model.graph.metadata_props.clear()
         return self.restore(module, graph, program.model_proto.SerializeToString())
 
     def restore(self, module: nn.Module, graph: Graph, artefact: bytes) -> Runner:
@@ -54,6 +57,7 @@ class _Session:
     def __init__(self, model: bytes, provider: str, device: torch.device) -> None:
         import onnxruntime
 
+        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 4

@@ -10,7 +10,7 @@ from torch import nn
 
 from hotlap.backends import Runner
 from hotlap.errors import Unsupported, describe
-from hotlap.graphs.calls import Binder, Form, Tensors, flatten, unflatten
+from hotlap.graphs.calls import Binder, Tensors, flatten, unflatten
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.shapes import misfit, sizes_of
 from hotlap.modules.record import Flat, key_of
@@ -53,11 +53,12 @@ class TunedForward(Override):
         """`no_route` is the reason to give if there are no routes."""
         super().__init__(module, "forward", findings)
         self.routes, self.no_route = {route.key: route for route in routes}, no_route
-        self.known: dict[Hashable, Route] = {}
+        self.known: dict[Hashable, tuple[Route, list[int]]] = {}
         self.bind, self.nvtx = Binder(self.original), nvtx_is_on()
         self.__code__ = type(module).forward.__code__  # torch.export reads it.
         self.lock = threading.Lock()
         self.suspect = False  # whether the last look found a change
+        self.refused: tuple[Watch, str] | None = None
         if any(route.runner for route in routes):
             self.watch = Watch(module)
             self.verified, self.values = self.watch.condition, self.watch.values()
@@ -83,13 +84,21 @@ class TunedForward(Override):
         if not self.routes:
             raise Unsupported(self.no_route)
         tensors: list[torch.Tensor] = []
-        form = flatten(self.bind(args, kwargs), tensors)
-        exact = (form, *[(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors])
-        route = self.known.get(exact) or self._find(exact, form, tensors)
+        exact: list[Hashable] = [*kwargs]
+        for value in (*args, *kwargs.values()):
+            if type(value) is torch.Tensor:
+                tensors.append(value)
+                exact.append(None)
+            else:
+                exact.append(flatten(value, tensors))
+        for tensor in tensors:
+            exact += (tensor.shape, tensor.dtype, tensor.device)
+        route, order = self.known.get(key := tuple(exact)) or self._find(key, args, kwargs)
         if route.runner is None:
             return None
         if torch.is_grad_enabled() or _autocasting() or _tracing() or _transforming():
             self._check_modes(tensors)
+        tensors = [tensors[index].contiguous() for index in order]
         look_later = route.replays and not self.suspect
         if not look_later:
             self._look(route)
@@ -105,6 +114,7 @@ class TunedForward(Override):
 
     def close(self) -> None:
         self.routes, self.known, self.no_route = {}, {}, "the model was untuned"
+        self.refused = None
         vars(self).pop("watch", None)
 
     def _run(self, route: Route, tensors: list[torch.Tensor]) -> Any:
@@ -113,20 +123,27 @@ class TunedForward(Override):
         try:
             if self.nvtx:
                 with nvtx_range(f"{route.graph.name} {route.backend}"):
-                    return route.runner(*[tensor.contiguous() for tensor in tensors])
-            return route.runner(*[tensor.contiguous() for tensor in tensors])
+                    return route.runner(*tensors)
+            return route.runner(*tensors)
         finally:
             _thread.in_runner = False
 
-    def _find(self, exact: Hashable, form: Form, tensors: list[torch.Tensor]) -> Route:
-        route = self.routes.get(key_of(form, tensors))
+    def _find(self, exact: Hashable, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Route, list[int]]:
+        """The call's route, and the order in which the runner takes its tensors."""
+        given: list[torch.Tensor] = []
+        form = flatten((args, kwargs), given)
+        given = [tensor.detach() for tensor in given]  # One tensor may be passed twice.
+        tensors: list[torch.Tensor] = []
+        route = self.routes.get(key_of(flatten(self.bind(*unflatten(form, iter(given))), tensors), tensors))
         if route is None:
             raise Unsupported("no sample had these arguments, plain values, ranks, dtypes and devices")
         if problem := misfit(route.graph.shapes, sizes_of(tensors), route.names):
             raise Unsupported(f"{problem}: see batch_sizes and dynamic")
+        places = {id(tensor): index for index, tensor in enumerate(given)}
+        found = (route, [places[id(tensor)] for tensor in tensors])
         if len(self.known) < MOST_REMEMBERED:
-            self.known[exact] = route
-        return route
+            self.known[exact] = found
+        return found
 
     def _check_modes(self, tensors: list[torch.Tensor]) -> None:
         if _autocasting():
@@ -147,9 +164,12 @@ class TunedForward(Override):
             raise Unsupported(f"the weights have changed, and {route.backend} holds a copy: call hotlap.tune again")
 
     def _catch_up(self) -> None:
-        watch = Watch(self.owner)
+        if self.refused and self.refused[0].sees_no_change():  # Taking the model in anew costs milliseconds.
+            raise Unsupported(self.refused[1])
+        watch, self.refused = Watch(self.owner), None
         if name := watch.condition.change_since(self.verified):
-            raise Unsupported(f"{name} has changed since tuning: call hotlap.tune again")
+            self.refused = (watch, f"{name} has changed since tuning: call hotlap.tune again")
+            raise Unsupported(self.refused[1])
         if watch.condition.addresses != self.watch.condition.addresses:
             self.weights_moved = True
             for route in self.routes.values():

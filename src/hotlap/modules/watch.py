@@ -47,8 +47,9 @@ class Watch:
             raise Unsupported("forward hooks are registered for all modules")
         settings: dict[str, Any] = {}
         configs: set[int] = set()
-        for path, layer in module.named_modules():
+        for layer in module.modules():
             _check(layer, is_inner=layer is not module)
+        for path, layer in module.named_modules():
             self.dicts += filter(None, (vars(layer), layer._parameters, layer._buffers, layer._modules))
             if layer is not module:  # The module's own hooks run around its forward, tuned or not.
                 for hooks in (layer._forward_hooks, layer._forward_pre_hooks):
@@ -66,7 +67,6 @@ class Watch:
         self.condition = Condition(settings, [weight.data_ptr() for weight in self.weights])
         self.versions = list(map(dict_version, self.dicts))
         self.copies = [list(each) for each in self.lists]
-        self.indices = list(range(len(self.weights)))
         # A CUDA graph may be replayed before the look, so the memory that it reads has to stay allocated.
         self.kept = [weight.detach() for weight in self.weights]
         self.editable = [weight for weight in self.weights if not weight.is_inference()]
@@ -77,7 +77,7 @@ class Watch:
         return (
             not any(self.empty)
             and list(map(dict_version, self.dicts)) == self.versions
-            and torch._C._tensors_data_ptrs_at_indices_equal(self.weights, self.condition.addresses, self.indices)  # type: ignore[arg-type]
+            and list(map(torch.Tensor.data_ptr, self.weights)) == self.condition.addresses
             and self.lists == self.copies
             and (not self.on_gpu or self._precision() == self.precision)
         )

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pynvml
@@ -54,13 +55,24 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     )
     autograd._enable_profiler_legacy(config)
     try:
-        call()
+        with _native_warnings_dropped():  # It warns when memory from before its start is freed.
+            call()
     finally:
         threads = autograd._disable_profiler_legacy()
     changes = sorted(
         (e.start_us(), e.cpu_memory_usage()) for each in threads for e in each if e.kind() == "memory_alloc"
     )
     return max(itertools.accumulate((change for _, change in changes), initial=0))
+
+
+@contextlib.contextmanager
+def _native_warnings_dropped() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+            stack.callback(os.close, stderr := os.dup(2))
+            stack.callback(os.dup2, stderr, 2)
+            os.dup2(nowhere.fileno(), 2)
+        yield
 
 
 def watts(call: Callable[[], object], device: torch.device) -> float | None:

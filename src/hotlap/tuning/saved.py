@@ -103,7 +103,7 @@ def environment(roots: Collection[nn.Module]) -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
         "GPU": ", ".join(sorted(torch.cuda.get_device_name(gpu) for gpu in gpus)) or "none",
         "torch": str(torch.__version__),
-        "the model's code": _code_digest(roots),
+        "the digest of the model's code and settings": _code_digest(roots),
     }
     for package in ("hotlap", "transformers", "triton", "onnxruntime"):
         try:

@@ -1,0 +1,167 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import hotlap
+from hotlap.graphs.calls import flatten, form_from_json, form_to_json, unflatten
+from hotlap.tuning import saved
+from hotlap.tuning.saved import Archive
+from tests.models import calls, prompts, tiny
+from tests.modules.toys import Frozen, Net, candidates, data, frozen, notes, winners
+
+X = torch.ones(2, 8)
+# Net(), tuned on [X] with batch_sizes=[1, 4] and strategy="onnxruntime". Later formats must still read it.
+VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.hotlap"
+quickly = settings(max_examples=60, derandomize=True, deadline=None)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "tuned.hotlap"
+
+
+@pytest.fixture
+def same_machine(monkeypatch):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.setattr(saved, "environment", lambda _: Archive.read(VERSION_1).data["environment"])
+
+
+@pytest.fixture
+def other_machine(monkeypatch):
+    def move():
+        real = saved.environment
+        monkeypatch.setattr(saved, "environment", lambda roots: real(roots) | {"GPU": "Abacus 9"})
+
+    return move
+
+
+def test_a_file_of_version_1_loads_without_a_build(same_machine, monkeypatch):
+    monkeypatch.delattr("hotlap.backends.onnxruntime.OnnxRuntime.build")
+    model, x = hotlap.load(Net(), VERSION_1), torch.randn(3, 8)
+    assert_close(model(x), Net()(x), rtol=1e-4, atol=1e-4)
+    assert (winners(model), calls(model), notes(model)) == ({"forward": "onnxruntime"}, (1, 0), "")
+    assert "loaded in" in str(hotlap.report(model)) and "['batch0', 8]" in str(hotlap.report(model))
+
+
+def test_an_artefact_with_other_weights_is_an_error(same_machine, file):
+    model = Net()
+    model.head.weight[1, 1] += 1e-6
+    with pytest.raises(hotlap.HotlapError, match="holds other weights"):
+        hotlap.load(model, VERSION_1)
+    assert "forward" not in vars(model)
+    hotlap.save(model := hotlap.load(Net(), VERSION_1), file)
+    assert data(hotlap.load(Net(), file))["graphs"] == data(model)["graphs"]
+    model.head.weight.add_(1)
+    with pytest.raises(hotlap.HotlapError, match="weights have changed"):
+        hotlap.save(model, file)
+
+
+def test_a_file_for_another_model_is_an_error(same_machine):
+    for other in (Net(9), Net().double(), tiny()):
+        with pytest.raises(hotlap.HotlapError, match="made for another model"):
+            hotlap.load(other, VERSION_1)
+    model = Net()
+    model.scale = 3.0
+    with pytest.raises(hotlap.HotlapError, match="gives other results"):
+        hotlap.load(model, VERSION_1)
+
+
+def test_elsewhere_it_rebuilds_from_the_choices_and_says_so(file, other_machine, caplog):
+    frozen(model := Net(), [X], batch_sizes=[1, 4])
+    hotlap.save(model, file)
+    with pytest.raises(hotlap.HotlapError, match="pass it as backends"):
+        hotlap.load(Net(), file)
+    model.scale = 5.0
+    assert "code and settings was" in notes(hotlap.load(model, file, backends=[Frozen()]))
+    other_machine()
+    model = hotlap.load(Net(seed=1), file, backends=[Frozen()])
+    assert torch.equal(model(X[:1]), Net(seed=1)(X[:1])) and calls(model) == (1, 0)
+    assert "GPU was none, and is Abacus 9" in notes(model) and "Abacus 9" in caplog.text
+    model = hotlap.load(Net(), file, backends=[Frozen(factor=1.05)])
+    assert (winners(model), candidates(model)["frozen"]["status"]) == ({"forward": "eager"}, "wrong")
+
+
+@pytest.mark.parametrize(("cache", "backend"), [("static", "fused"), ("no_cache", "eager")])
+def test_a_language_model(file, monkeypatch, cache, backend):
+    options = prompts(4) | {"max_new_tokens": 3}
+    hotlap.save(hotlap.tune(tiny(), cache=cache, strategy=backend, batch_sizes=[1]), file)
+    with monkeypatch.context() as patch:
+        patch.delattr("hotlap.llm.tune.search")
+        model = hotlap.load(tiny(seed=1), file)
+    assert torch.equal(model.generate(**options), tiny(seed=1).generate(**options))
+    assert (winners(model)["decode"], calls(model), notes(model)) == (backend, (1, 0), "")
+    assert "config differs" in notes(
+        hotlap.load(tiny(rope_parameters={"rope_type": "default", "rope_theta": 50.0}), file)
+    )
+    with pytest.raises(hotlap.HotlapError, match="another model"):
+        hotlap.load(tiny("gpt2"), file)
+
+
+@pytest.mark.slow
+def test_a_new_process_loads_an_aot_model_without_the_compiler(file):
+    hotlap.save(hotlap.tune(Net(), [X], batch_sizes=[1, 9], strategy="inductor_aot"), file)
+    script = f"""
+import sys, torch, hotlap
+from tests.modules.toys import Net
+torch.set_num_threads({torch.get_num_threads()})
+with torch.no_grad():
+    model, x = hotlap.load(Net(), sys.argv[1]), torch.ones(3, 8)
+    torch.testing.assert_close(model(x), Net()(x), rtol=1e-4, atol=1e-4)
+assert "torch._inductor.compile_fx" not in sys.modules
+print(hotlap.report(model).to_json())
+"""
+    done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (report["graphs"][0]["winner"], report["calls"]["tuned"], report["notes"]) == ("inductor_aot", 1, [])
+
+
+def test_bad_files_and_paths(file):
+    content = VERSION_1.read_bytes()
+    for bad, message in [
+        (b"", "not a hotlap file"),
+        (content[:-1], "damaged"),
+        (content[:7] + b"\2" + content[8:], "upgrade hotlap"),
+        (Archive({"calls": []}).to_bytes(), "no tuning result"),
+    ]:
+        file.write_bytes(bad)
+        with pytest.raises(hotlap.HotlapError, match=message):
+            hotlap.load(Net(), file)
+    with pytest.raises(hotlap.HotlapError, match="cannot read"):
+        hotlap.load(Net(), file.parent)
+    with pytest.raises(hotlap.HotlapError, match="not tuned"):
+        hotlap.save(Net(), file)
+    with pytest.raises(hotlap.HotlapError, match="create the folder"):
+        hotlap.save(hotlap.tune(Net(), [X], backends=[]), file.parent / "missing" / "file")
+
+
+@quickly
+@given(st.data())
+def test_any_damage_is_noticed(draw):
+    content = bytearray(VERSION_1.read_bytes())
+    place = draw.draw(st.integers(0, 60) | st.integers(0, len(content) - 1))
+    if draw.draw(st.booleans()):
+        content[place] ^= draw.draw(st.integers(1, 255))
+    else:
+        del content[place:]
+    with pytest.raises(hotlap.HotlapError):
+        Archive.from_bytes(bytes(content), "the file")
+
+
+PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+LEAVES = PLAIN | st.sampled_from([X, torch.half, torch.device("cpu")])
+
+
+@quickly
+@given(st.recursive(LEAVES, lambda v: st.lists(v) | st.tuples(v, v) | st.dictionaries(PLAIN, v), max_leaves=8))
+def test_the_form_of_any_call_survives_json(value):
+    form = flatten(value, tensors := [])
+    assert form_from_json(json.loads(json.dumps(form_to_json(form)))) == form
+    assert repr(unflatten(form, iter(tensors))) == repr(value)
