@@ -84,8 +84,8 @@ def _attend(
     cos, sin = tl.load(rotation, turned, 1.0), tl.load(rotation + PAIRS, turned, 0.0)
     query = _rotate(query, query_partner, cos, sin, Q_GAIN, eps, d, partner, SIZE, PAIRS)
     new_key = _rotate(new_key, key_partner, cos, sin, K_GAIN, eps, d, partner, SIZE, PAIRS)
-    tl.store(keys + slot * SIZE + d, new_key, (d < SIZE) & (part == 0))
-    tl.store(values + slot * SIZE + d, new_value, (d < SIZE) & (part == 0))
+    tl.store(keys + slot * SIZE + d, new_key, d < tl.where(part == 0, SIZE, 0))
+    tl.store(values + slot * SIZE + d, new_value, d < tl.where(part == 0, SIZE, 0))
 
     # Every part starts from the new token's score, which keeps its maximum finite; only the first counts its weight.
     top = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * scale

@@ -14,8 +14,8 @@ def _embed(
     token = tl.load(TOKENS + sample)
     column = tl.arange(0, BLOCK)
     # A finished row is fed the padding id, which need not be in the vocabulary.
-    known = (token >= 0) & (token < VOCABULARY)
-    row = tl.load(TABLE + token * SIZE + column, (column < SIZE) & known, 0.0)
+    width = tl.where((token >= 0) & (token < VOCABULARY), SIZE, 0)
+    row = tl.load(TABLE + token * SIZE + column, column < width, 0.0)
     tl.store(HIDDEN + sample * SIZE + column, row, column < SIZE)
 
     pair = tl.arange(0, PAIR_BLOCK)
