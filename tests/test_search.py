@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from rich.console import Console
 from torch import nn
 
 from hotlap.backends.eager import Eager
@@ -12,6 +13,7 @@ from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
 from hotlap.tuning.reference import upcast
 from hotlap.tuning.search import Case, Trial, search
+from hotlap.tuning.tables import table
 from hotlap.tuning.timing import Timing
 from hotlap.tuning.verify import Expectation, relative_error
 
@@ -92,3 +94,14 @@ def test_upcasting_layer_by_layer_equals_a_float32_copy_and_restores_the_weights
             model[1](torch.ones(3))
     assert all(a is b and a.dtype == torch.bfloat16 for a, b in zip(model.parameters(), weights, strict=True))
     assert torch.equal(got, model.float()(ids))
+
+
+def test_a_table_that_is_too_wide_becomes_paragraphs():
+    def lines(width):
+        console = Console(width=width)
+        with console.capture() as captured:
+            console.print(table("Title", ["Path", "Shape", "Dtype"], [("a.long[0].path", "[red]", "torch.float32")]))
+        return [line.split() for line in captured.get().splitlines()]
+
+    assert ["a.long[0].path", "[red]", "torch.float32"] in lines(80)
+    assert lines(30)[1:4] == [["a.long[0].path"], ["Shape", "[red]"], ["Dtype", "torch.float32"]]

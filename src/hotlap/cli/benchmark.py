@@ -39,7 +39,10 @@ NewTokens = Annotated[
 def benchmark(
     model_id: options.ModelId = options.DEFAULT_MODEL,
     sequence_lengths: Annotated[
-        Pairs, typer.Option("--sequence_lengths", metavar="PAIRS", help=f'Pairs of input and output length. Default: "{ONE_PAIR}".')
+        Pairs,
+        typer.Option(
+            "--sequence_lengths", metavar="PAIRS", help=f'Pairs of input and output length. Default: "{ONE_PAIR}".'
+        ),
     ] = None,
     iterations: Iterations = 3,
     warmup_iters: WarmupIters = 1,
@@ -61,6 +64,7 @@ def benchmark(
     """
     from hotlap.bench.check import checked
     from hotlap.bench.results import Results
+    from hotlap.bench.session import working_on
     from hotlap.bench.storage import Output
     from hotlap.bench.summary import summary
 
@@ -69,7 +73,7 @@ def benchmark(
     plan = Scenario(scenario.value, cache.value, lengths, batch_size, iterations, warmup_iters, names, texts)
     file, results = output and Output(output), Results()
 
-    with options.working_on(device, functools.partial(checked, spec, plan)):
+    with working_on(device, functools.partial(checked, spec, plan)):
         from hotlap.bench.measure import Bench
 
         plan = checked(spec, plan)
@@ -87,16 +91,24 @@ def benchmark(
 def benchmark_all(
     model_id: Annotated[
         list[str] | None,
-        typer.Option("--model_id", metavar="NAME", help=f"A Hub name or a folder. May be repeated. Default: {options.DEFAULT_MODEL}."),
+        typer.Option(
+            "--model_id",
+            metavar="NAME",
+            help=f"A Hub name or a folder. May be repeated. Default: {options.DEFAULT_MODEL}.",
+        ),
     ] = None,
     sequence_lengths: Annotated[
-        Pairs, typer.Option("--sequence_lengths", metavar="PAIRS", help=f'Pairs of input and output length. Default: "{THREE_PAIRS}".')
+        Pairs,
+        typer.Option(
+            "--sequence_lengths", metavar="PAIRS", help=f'Pairs of input and output length. Default: "{THREE_PAIRS}".'
+        ),
     ] = None,
     iterations: Iterations = 3,
     warmup_iters: WarmupIters = 1,
     run_baseline: Annotated[bool, typer.Option("--run_baseline", help="Add vanilla with no cache.")] = False,
     batch_size: Annotated[
-        list[str] | None, typer.Option("--batch_size", metavar="SIZES", help='Prompts in each call, like "1 8 32". Default: 1.')
+        list[str] | None,
+        typer.Option("--batch_size", metavar="SIZES", help='Prompts in each call, like "1 8 32". Default: 1.'),
     ] = None,
     prompts: Prompts = None,
     max_new_tokens: NewTokens = None,

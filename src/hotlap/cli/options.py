@@ -6,10 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotlap.bench.session import working_on
 from hotlap.errors import HotlapError
-
-__all__ = ["working_on"]
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -44,7 +41,9 @@ class Executor(StrEnum):
 ExecutorOption = Annotated[Executor, typer.Option(help="Run on this machine, or as Slurm jobs.")]
 Partition = Annotated[str | None, typer.Option(help="Slurm's partition.")]
 Time = Annotated[str | None, typer.Option(help="Slurm's time limit for a job, like 90 (minutes) or 2:00:00.")]
-Sbatch = Annotated[list[str] | None, typer.Option(metavar="OPTION", help="Another option for sbatch, like mem=64G. May be repeated.")]
+Sbatch = Annotated[
+    list[str] | None, typer.Option(metavar="OPTION", help="Another option for sbatch, like mem=64G. May be repeated.")
+]
 
 
 def parse_slurm(

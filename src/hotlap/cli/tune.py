@@ -1,5 +1,6 @@
 """`hotlap tune`."""
 
+import functools
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -35,20 +36,22 @@ def tune(
 
     Example: hotlap tune --model_id HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    from hotlap.bench.check import check_model
+    from hotlap.bench.session import working_on
+
     spec, names = ModelSpec(model_id, device, dtype.value, random_weights, adapter), options.parse_backends(backends)
     for path in filter(None, (save, report)):
         check_writable(path)
     if load and (names is not None or cache != Cache.static):
         raise HotlapError("--load takes the backend and the cache from the file: leave --backends and --cache out")
-    with options.working_on(device):
+    with working_on(device, functools.partial(check_model, spec, names)):
         from hotlap import api
         from hotlap.bench.answers import Question, side_by_side
         from hotlap.bench.loading import load_config, load_model, load_tokenizer
-        from hotlap.llm.backends import step_backends
         from hotlap.tuning.saved import Archive
         from hotlap.tuning.tables import report_tables
 
-        step_backends(names)
+        check_model(spec, names)
         if load:
             Archive.read(load)  # A bad file should not wait for the model.
         config = load_config(spec)

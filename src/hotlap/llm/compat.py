@@ -37,16 +37,6 @@ def generation_output(cache: Any, **fields: Any) -> GenerateDecoderOnlyOutput:
     return GenerateDecoderOnlyOutput(**fields, **{name: cache})
 
 
-def has_user_hooks(module: nn.Module) -> bool:
-    """transformers leaves idle hooks of its own behind once hidden states or attentions have been asked for."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
-
-
-def has_global_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
-
-
 def forget_static_cache_length(model: nn.Module) -> None:
     """`generate` makes each static cache at least as long as the one before."""
     vars(model).pop("_previous_max_cache_length", None)

@@ -12,6 +12,7 @@ from transformers import GenerationMixin
 
 from hotlap.errors import Unsupported
 from hotlap.llm import compat
+from hotlap.tuning.hooks import has_global_hooks, has_user_hooks
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def examine(model: Any, *, tuned: bool = False) -> Condition:
     _check_methods(model, tuned)
     if getattr(model, "hf_quantizer", None) is not None:
         raise Unsupported("the model is quantised by another library")
-    if compat.has_global_hooks():
+    if has_global_hooks():
         raise Unsupported("forward hooks are registered for all modules")
 
     # Index 0 is for the model's own parts, and 1 for those of adapters.
@@ -69,7 +70,7 @@ def _check_methods(model: Any, tuned: bool) -> None:
 
 
 def _check_module(module: nn.Module, added: bool) -> None:
-    if compat.has_user_hooks(module):
+    if has_user_hooks(module):
         raise Unsupported(f"a {type(module).__name__} has a forward hook")
     if "forward" in module.__dict__:
         raise Unsupported(f"the forward of a {type(module).__name__} was replaced, as happens with offloading")

@@ -2,7 +2,6 @@
 
 import enum
 import operator
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from torch._C._dynamo.guards import dict_version  # type: ignore[attr-defined]
 
 from hotlap.errors import Unsupported
 from hotlap.tuning.attach import Override, is_replaced
+from hotlap.tuning.hooks import has_user_hooks
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
@@ -123,16 +123,8 @@ def _check(layer: nn.Module, is_inner: bool) -> None:
         raise Unsupported("the model is in training mode: call model.eval()")
     if is_replaced(layer, "forward"):
         raise Unsupported(f"the forward of a {type(layer).__name__} was replaced, as happens with offloading")
-    if is_inner and (layer._forward_hooks or layer._forward_pre_hooks) and not _has_only_idle_hooks(layer):
+    if is_inner and has_user_hooks(layer):
         raise Unsupported(f"a {type(layer).__name__} in it has a forward hook")
-
-
-def _has_only_idle_hooks(layer: nn.Module) -> bool:
-    if "transformers" not in sys.modules:
-        return False
-    from hotlap.llm import compat
-
-    return not compat.has_user_hooks(layer)
 
 
 def _first_and_last_bytes(weight: torch.Tensor) -> list[torch.Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -21,9 +21,32 @@ _EXTRAS: list[tuple[str, str, str, Any]] = [  # shown where they were measured
 ]
 
 
+class _Table(Table):
+    """Where its columns would be squeezed, it shows each row as a short paragraph instead."""
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        columns = [[str(column.header), *map(str, column.cells)] for column in self.columns]
+        *widths, last = (max(len(line) for text in column for line in text.split("\n")) for column in columns)
+        if sum(widths) + 2 * len(widths) + min(last, 10) + 2 <= options.max_width:
+            yield from super().__rich_console__(console, options)
+            return
+        yield self.title or ""
+        headers, *rows = zip(*columns, strict=True)
+        for first, *rest in rows:
+            lines = [Text(" " + first.replace("\n", " "))]
+            for header, text in zip(headers[1:], rest, strict=True):
+                if text not in ("", "-"):
+                    part = Text.assemble("   ", (f"{header} " if header else "", "dim"), text)
+                    if len(lines) == 1 or len(lines[-1]) + len(part) > options.max_width:
+                        lines.append(Text())
+                    lines[-1].append(part)
+            yield from lines
+        yield Text()
+
+
 def table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """A table whose cells are plain text, never markup, and wrap instead of being cut short."""
-    result = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    result = _Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     result.min_width = min(len(title), 80)
     for header in headers:
         result.add_column(header, overflow="fold")
