@@ -10,7 +10,7 @@ from torch import nn
 
 import hotlap
 from tests.models import calls, reasons
-from tests.modules.toys import Net, frozen, notes
+from tests.modules.toys import Given, Net, frozen, notes
 
 X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
 
@@ -95,6 +95,31 @@ def test_a_runner_that_fails_later_gives_way_to_the_original():
     model = Net()
     frozen(model, [X]).factor = None
     assert torch.equal(model(X), Net()(X)) and "the tuned code failed (TypeError" in reasons(model)
+
+
+def test_a_changed_model_is_neither_captured_nor_answered_by_a_replay():
+    class Replayer:
+        """Like the one for CUDA graphs: it holds the module as it was at the first call of each shape."""
+
+        def __init__(self, module):
+            self.module, self.captures = module, {}
+
+        def __call__(self, x):
+            return self.captures.setdefault(x.shape, copy.deepcopy(self.module))(x)
+
+        def replay(self, x):
+            return self(x) if x.shape in self.captures else None
+
+        def rebind(self):
+            self.captures.clear()
+
+    model, stock, new_shape = Net(), Net(), torch.ones(3, 8)
+    hotlap.tune(model, [X], batch_sizes=[1, 9], backends=[Given("replayer", Replayer)], strategy="replayer")
+    for x, scale in [(new_shape, 5.0), (new_shape, 2.0), (X, 5.0), (X, 2.0)]:
+        model.scale = stock.scale = scale
+        assert torch.equal(model(x), stock(x))
+    model.shift = stock.shift = torch.zeros(3)
+    assert torch.equal(model(X), stock(X)) and calls(model) == (3, 2)
 
 
 def test_untuning_stops_a_method_that_someone_still_holds():

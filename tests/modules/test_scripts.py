@@ -93,6 +93,17 @@ raise SystemExit(7)
     assert code == 7 and "being trained" in err and "forward hook" in err and "tuning" not in err
 
 
+@pytest.mark.slow
+def test_run_with_the_default_backends_in_new_processes(hotlap):
+    command = [sys.executable, "-m", "hotlap", "run", "--report", "report.json", "infer.py", "x", "2", "2"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [EXAMPLES.parent, EXAMPLES.parent / "src"]))}
+    first, second = (subprocess.run(command, capture_output=True, text=True, env=environment) for _ in range(2))
+    assert first.stdout == second.stdout != "" and "tuning Net" in first.stderr and "tuning Net" not in second.stderr
+    (model,) = models()
+    timed = {candidate["backend"] for candidate in model["graphs"][0]["candidates"] if candidate["seconds"]}
+    assert {"inductor", "inductor_aot"} <= timed and (model["calls"]["tuned"], model["notes"]) == (2, [])
+
+
 def test_run_tunes_generate(hotlap):
     Path("chat.py").write_text("""
 from tests.models import prompts, tiny

@@ -170,9 +170,25 @@ class Outer(nn.Module):
 def test_the_children_of_a_module_that_cannot_be_tuned_whole(trouble, extra, reason):
     model, random_state, x = Outer(trouble), torch.get_rng_state(), X.clone()
     backend = frozen(model, [(x, extra)])
-    assert torch.equal(torch.get_rng_state(), random_state) and model.total == 0 and torch.equal(x, X)
+    assert torch.equal(torch.get_rng_state(), random_state) and torch.equal(x, X)
+    assert (model.total, model.count) == (0, 0)
     model(x, extra)
     assert (winners(model), backend.runs) == ({"net.forward": "frozen"}, 1) and reason in notes(model)
+
+
+def test_a_cache_that_the_first_call_fills_stays_filled():
+    class Lazy(Net):
+        rows = 0
+
+        def forward(self, x):
+            if len(x) > self.rows:
+                self.rows = len(x)
+                self.register_buffer("table", torch.arange(len(x))[:, None])
+            return super().forward(x) + self.table[: len(x)]
+
+    model = Lazy()
+    backend = frozen(model, [X], batch_sizes=[1, 8])
+    assert torch.equal(model(torch.ones(5, 8)), Lazy()(torch.ones(5, 8))) and backend.runs == 1
 
 
 def test_the_children_of_a_module_that_no_backend_builds():

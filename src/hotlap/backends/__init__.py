@@ -6,7 +6,7 @@ Beyond the protocol, each of these is optional:
 - `runner.artefact()` and `backend.restore(module, graph, artefact)`: bytes that spare a later process the build.
 - `runner.rebind()`: the runner reads the module's own weights, and this tells it that they have moved. A runner
   without it is taken to hold a copy of them.
-- `runner.cuda_graph`: whether it replays a CUDA graph.
+- `runner.cuda_graph`: whether it replays a CUDA graph. `runner.replay(...)` does only that, or returns None.
 - `runner.own_allocator`: its memory does not come from PyTorch, and so cannot be measured.
 """
 

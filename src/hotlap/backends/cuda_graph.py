@@ -61,14 +61,25 @@ class Replayer:
         except RuntimeError as error:
             raise Unsupported(f"it cannot be captured: {str(error).splitlines()[0]}") from error
 
-    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor] | None:
+        return self._run(tensors, may_capture=True)
+
+    def replay(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor] | None:
+        """None if these shapes have not been captured."""
+        return self._run(tensors, may_capture=False)
+
+    def _run(self, tensors: Tensors, may_capture: bool) -> Sequence[torch.Tensor] | None:
         with self.lock:
             stream = torch._C._cuda_getCurrentRawStream(self.device.index)
             if stream != self.stream:  # The last call may still be using the buffers.
+                if torch.cuda.is_current_stream_capturing():
+                    raise Unsupported("the caller is capturing a CUDA graph of its own")
                 torch.cuda.synchronize(self.device)
                 self.stream = stream
             entry = self.captures.get(tuple([tensor.shape for tensor in tensors]))
             if entry is None:
+                if not may_capture:
+                    return None
                 if len(self.captures) >= MOST_CAPTURES or self.buffer_bytes >= MOST_BUFFER_BYTES:
                     return self.function(*tensors)  # type: ignore[no-any-return]
                 entry = self._capture(tensors, self.function)

@@ -1,5 +1,6 @@
 """Any compiler that is registered with torch.compile."""
 
+import threading
 import types
 from collections.abc import Callable, Collection
 from typing import Any
@@ -21,7 +22,13 @@ class Dynamo:
         self.name = name
 
     def build(self, module: nn.Module, graph: Graph) -> Runner:
-        return Compiled(module, self.name, graph.shapes)
+        compiled, lock = Compiled(module, self.name, graph.shapes), threading.Lock()
+
+        def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            with lock:  # Some, such as OpenVINO, return buffers that their next call writes to.
+                return [output.clone() for output in compiled(*tensors)]
+
+        return run
 
 
 def compile_forward(module: nn.Module, compiler: Compiler, *, fullgraph: bool = True, **options: Any) -> Runner:

@@ -51,9 +51,9 @@ def tune(
         from hotlap.tuning.saved import Archive
         from hotlap.tuning.tables import report_tables
 
-        check_model(spec, names)
         if load:
             Archive.read(load)  # A bad file should not wait for the model.
+        check_model(spec, names)
         config = load_config(spec)
         question = Question(config, None if random_weights else load_tokenizer(spec), prompt, max_new_tokens)
         model = load_model(spec, config)

@@ -80,6 +80,13 @@ def copies(tensors: Iterable[torch.Tensor]) -> Tensors:
         return tuple(tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors)
 
 
+def same_values(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
+    """Exactly, and with NaN equal to NaN."""
+    return [a.shape for a in first] == [b.shape for b in second] and all(
+        bool(((a == b) | ((a != a) & (b != b))).all()) for a, b in zip(first, second, strict=True)
+    )
+
+
 class Binder:
     """Writes a call in one way, whichever of its arguments came by position."""
 

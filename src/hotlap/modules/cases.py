@@ -9,11 +9,11 @@ from torch import nn
 
 from hotlap.backends import Runner
 from hotlap.errors import Unsupported, describe
-from hotlap.graphs.calls import Tensors, copies, flatten
+from hotlap.graphs.calls import Tensors, copies, flatten, same_values
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import snapshot_result
 from hotlap.graphs.shapes import corners, resize, sizes_of
-from hotlap.modules.record import Flat, same_values
+from hotlap.modules.record import Flat
 from hotlap.tuning.reference import reference_dtype, upcast
 from hotlap.tuning.search import Case
 from hotlap.tuning.verify import Expectation

@@ -16,7 +16,7 @@ from hotlap.graphs.leaves import tensors_in
 from hotlap.graphs.record import intercepting
 from hotlap.modules.profile import Node, Profile, profile
 from hotlap.modules.record import Recorded, record
-from hotlap.modules.workload import Workload, leaving_no_trace
+from hotlap.modules.workload import Workload
 from hotlap.tuning.tables import as_text, table
 
 SMALLEST_SHARE_SHOWN = 0.02
@@ -69,7 +69,7 @@ def _reasons(row: dict[str, Any]) -> list[str]:
 
 
 def inspect_workload(workload: Workload) -> Inspection:
-    with leaving_no_trace(workload.roots, []):
+    with workload.leaving_no_trace([]):
         found = profile(workload)
         shapes = _shapes(workload, found.nodes)
         verdicts = _verdicts(workload, found)

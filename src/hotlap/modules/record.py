@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from hotlap.errors import Unsupported
-from hotlap.graphs.calls import Binder, Form, Tensors, copies, flatten, pick_tensors, unflatten
+from hotlap.graphs.calls import Binder, Form, Tensors, copies, flatten, pick_tensors, same_values, unflatten
 from hotlap.graphs.graph import Graph, Snapshot
 from hotlap.graphs.record import intercepting, named_arguments, snapshot_arguments, snapshot_result
 from hotlap.graphs.shapes import Sizes, sizes_of
@@ -143,12 +143,6 @@ def record(workload: Workload, nodes: Sequence[Node]) -> list[Recorder]:
     for recorder in recorders:
         recorder.finish()
     return recorders
-
-
-def same_values(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
-    return sizes_of(first) == sizes_of(second) and all(
-        bool(((a == b) | ((a != a) & (b != b))).all()) for a, b in zip(first, second, strict=True)
-    )
 
 
 def _check_call(tensors: Sequence[torch.Tensor]) -> None:

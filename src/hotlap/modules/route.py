@@ -44,8 +44,8 @@ class Route:
         self.key, self.outputs = key_of(self.flat.inputs, self.samples[0]), self.flat.outputs
         self.names = self.flat.names(self.samples[0])
         self.copies_weights = self.runner is not None and not hasattr(self.runner, "rebind")
-        # A replay cannot fail or hang, whatever has happened to the module, so it need not wait for the look at it.
-        self.replays = getattr(self.runner, "cuda_graph", False) and not self.copies_weights
+        # A replay runs none of the module's code, so the look at the module can happen while the GPU works.
+        self.replay: Runner | None = None if self.copies_weights else getattr(self.runner, "replay", None)
 
 
 class TunedForward(Override):
@@ -99,13 +99,10 @@ class TunedForward(Override):
         if torch.is_grad_enabled() or _autocasting() or _tracing() or _transforming():
             self._check_modes(tensors)
         tensors = [tensors[index].contiguous() for index in order]
-        look_later = route.replays and not self.suspect
-        if not look_later:
+        outputs = self._run(route, route.replay, tensors) if route.replay and not self.suspect else None
+        if outputs is None or not self.watch.sees_no_change():
             self._look(route)
-        outputs = self._run(route, tensors)
-        if look_later and not self.watch.sees_no_change():
-            self._look(route)
-            outputs = self._run(route, tensors)
+            outputs = self._run(route, route.runner, tensors)
         return unflatten(route.outputs, iter(outputs))
 
     def weights_changed(self) -> bool:
@@ -117,14 +114,13 @@ class TunedForward(Override):
         self.refused = None
         vars(self).pop("watch", None)
 
-    def _run(self, route: Route, tensors: list[torch.Tensor]) -> Any:
-        assert route.runner is not None
+    def _run(self, route: Route, runner: Runner, tensors: list[torch.Tensor]) -> Any:
         _thread.in_runner = True
         try:
             if self.nvtx:
                 with nvtx_range(f"{route.graph.name} {route.backend}"):
-                    return route.runner(*tensors)
-            return route.runner(*tensors)
+                    return runner(*tensors)
+            return runner(*tensors)
         finally:
             _thread.in_runner = False
 

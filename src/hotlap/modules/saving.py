@@ -15,7 +15,7 @@ from hotlap.graphs.shapes import Axis
 from hotlap.modules.cases import make_cases
 from hotlap.modules.record import Flat
 from hotlap.modules.route import Route, TunedForward
-from hotlap.modules.workload import device_of, leaving_no_trace, paths_of
+from hotlap.modules.workload import device_of, inference_on, paths_of
 from hotlap.tuning.attach import overrides_of
 from hotlap.tuning.report import Candidate, Choice, Findings
 from hotlap.tuning.saved import Archive, weights_digest
@@ -68,7 +68,7 @@ def restore(
     if changes:
         findings.notes.append(f"Built again from the saved choices, because {changes}. The timings are the old ones.")
     tuned = []
-    with leaving_no_trace(roots, []):
+    with inference_on(roots, []):
         for entry in archive.data["modules"]:
             if (module := modules.get(entry["path"])) is None:
                 raise HotlapError(f"the file was made for another model, one with a module {entry['path']}")

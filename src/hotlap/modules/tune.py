@@ -17,7 +17,7 @@ from hotlap.modules.cases import OutOfRange, make_cases
 from hotlap.modules.profile import Node, Profile, profile
 from hotlap.modules.record import Recorded, Recorder, record
 from hotlap.modules.route import Route, TunedForward
-from hotlap.modules.workload import Workload, device_of, leaving_no_trace
+from hotlap.modules.workload import Workload, device_of
 from hotlap.tuning.report import Choice, Findings
 from hotlap.tuning.search import Trial, search
 from hotlap.tuning.strategy import HIGHEST_THROUGHPUT, Strategies, Strategy
@@ -60,7 +60,7 @@ def _is_ranges(ranges: Any) -> bool:
 
 def tune_modules(workload: Workload, request: Request) -> list[TunedForward]:
     findings, start = Findings(workload.name, notes=list(workload.notes)), time.perf_counter()
-    with leaving_no_trace(workload.roots, findings.notes):
+    with workload.leaving_no_trace(findings.notes):
         log.info("recording %s", workload.name)
         tuner = _Tuner(workload, request, profile(workload), findings)
         tuned = tuner.run()

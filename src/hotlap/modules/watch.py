@@ -4,6 +4,7 @@ import enum
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from torch import nn
 from torch._C._dynamo.guards import dict_version  # type: ignore[attr-defined]
 
 from hotlap.errors import Unsupported
+from hotlap.modules.state import BOOKKEEPING
 from hotlap.tuning.attach import Override, is_replaced
 from hotlap.tuning.hooks import has_user_hooks
 
-_BOOKKEEPING = frozenset(vars(nn.Module()))
 _PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
 _GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 _SAMPLED_BYTES = 16
@@ -66,7 +67,8 @@ class Watch:
         self.precision = settings["the TF32 setting"] = self._precision()
         self.condition = Condition(settings, [weight.data_ptr() for weight in self.weights])
         self.versions = list(map(dict_version, self.dicts))
-        self.copies = [list(each) for each in self.lists]
+        self.items = [item for each in self.lists for item in each]
+        self.item_ids = list(map(id, self.items))
         # A CUDA graph may be replayed before the look, so the memory that it reads has to stay allocated.
         self.kept = [weight.detach() for weight in self.weights]
         self.editable = [weight for weight in self.weights if not weight.is_inference()]
@@ -78,7 +80,7 @@ class Watch:
             not any(self.empty)
             and list(map(dict_version, self.dicts)) == self.versions
             and list(map(torch.Tensor.data_ptr, self.weights)) == self.condition.addresses
-            and self.lists == self.copies
+            and list(map(id, chain.from_iterable(self.lists))) == self.item_ids
             and (not self.on_gpu or self._precision() == self.precision)
         )
 
@@ -100,7 +102,7 @@ class Watch:
             self.dicts.append(value)
             return {key: self._note(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            if isinstance(value, list) and all(isinstance(item, _PLAIN) for item in value):
+            if isinstance(value, list):
                 self.lists.append(value)
             return [self._note(item) for item in value]
         return _plain(value)
@@ -109,12 +111,13 @@ class Watch:
 def _plain(value: Any) -> Any:
     if isinstance(value, _PLAIN):
         return repr(value)
-    return id(value.__func__) if hasattr(value, "__func__") else id(value)
+    value = getattr(value, "__func__", value) if callable(value) else value
+    return id(value), value  # Held, so that no other object can get its id.
 
 
 def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
     for name, value in (vars(layer) | layer._parameters | layer._buffers).items():
-        if name not in _BOOKKEEPING and name != "forward" and not isinstance(value, Override):
+        if name not in BOOKKEEPING and name != "forward" and not isinstance(value, Override):
             yield name, value
 
 

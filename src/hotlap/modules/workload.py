@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from hotlap.errors import HotlapError, Unsupported, describe
-from hotlap.graphs.calls import copies, flatten, unflatten
+from hotlap.graphs.calls import flatten, unflatten
+from hotlap.modules.state import restoring_state
 from hotlap.tuning.reference import evaluating
 
 MOST_SAMPLES = 64
@@ -47,6 +48,11 @@ class Workload:
             raise HotlapError("samples is empty: give at least one call")
         notes = [f"Only the first {MOST_SAMPLES} samples were used."] if len(calls) > MOST_SAMPLES else []
         return cls(name, roots, function or target, calls[:MOST_SAMPLES], notes)
+
+    @contextlib.contextmanager
+    def leaving_no_trace(self, notes: list[str]) -> Iterator[None]:
+        with inference_on(self.roots, notes), restoring_state(paths_of(self.roots), self.run):
+            yield
 
     def run(self, count: int | None = None) -> None:
         for index, call in enumerate(self.calls[:count]):
@@ -89,15 +95,8 @@ def device_of(roots: Iterable[nn.Module]) -> torch.device:
 
 
 @contextlib.contextmanager
-def leaving_no_trace(roots: Mapping[str, nn.Module], notes: list[str]) -> Iterator[None]:
-    """Run as for inference, and afterwards put back the modes, the buffers and the random state."""
-    modules = list(paths_of(roots))
-    buffers = [
-        (module._buffers, name, buffer, copies([buffer])[0])
-        for module in modules
-        for name, buffer in module._buffers.items()
-        if buffer is not None and not buffer.is_meta and buffer.layout == torch.strided
-    ]
+def inference_on(roots: Mapping[str, nn.Module], notes: list[str]) -> Iterator[None]:
+    """Run as for inference, and afterwards put back the modes and the random state."""
     gpus = {weight.device.index for root in roots.values() for weight in root.parameters() if weight.is_cuda}
     with contextlib.ExitStack() as stack:
         stack.enter_context(evaluating(roots.values(), notes))
@@ -105,13 +104,7 @@ def leaving_no_trace(roots: Mapping[str, nn.Module], notes: list[str]) -> Iterat
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device_of(roots.values()).type, enabled=False))
-        try:
-            yield
-        finally:
-            for store, name, buffer, before in buffers:
-                store[name] = buffer
-                if buffer.shape == before.shape and not torch.equal(buffer, before):
-                    buffer.data.copy_(before)
+        yield
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -18,10 +18,10 @@ from torch import nn
 from hotlap import api
 from hotlap.backends.registry import find_backend
 from hotlap.errors import HotlapError, Unsupported, describe
-from hotlap.modules.watch import Watch
 from hotlap.modules.workload import Call, device_of
 from hotlap.scripts.extremes import Extremes
 from hotlap.tuning.attach import overrides_of
+from hotlap.tuning.hooks import has_global_hooks, has_user_hooks
 from hotlap.tuning.report import Report
 from hotlap.tuning.saved import Archive, architecture_digest
 
@@ -46,6 +46,7 @@ class _Model:
     patience: int = MISSES_BEFORE_RETUNING
     report: Report | None = None
     left_alone: str | None = None  # why, for the rest of this run
+    ignored: str | None = None  # why its own calls are, though not those of its generate()
     waiting: str | None = None  # why, until a call comes that can be tuned
 
 
@@ -80,7 +81,7 @@ class Autotuner:
                 self._leave_alone(module, model, "it is being trained")
             elif learning or module.training:
                 model.waiting = "it is not called in eval mode with gradients off"
-            else:
+            elif not model.ignored:
                 self._guarded(module, model, lambda: self._consider(module, model, call))
 
     def before_generate(self, module: Any, call: Call) -> Callable[..., Any] | None:
@@ -107,7 +108,7 @@ class Autotuner:
                 continue
             reports.append(data := model.report.to_dict())
             winners = ", ".join(f"{graph['name']}: {graph['winner']}" for graph in data["graphs"] if graph["winner"])
-            counts = "{tuned} calls tuned, {fallback} through the original code".format(**data["calls"])
+            counts = "calls since tuning: {tuned} tuned, {fallback} through the original code".format(**data["calls"])
             self.say(f"{model.name} ({winners or 'nothing could be tuned'}): {counts}")
         return reports
 
@@ -119,13 +120,14 @@ class Autotuner:
 
     def _consider(self, module: nn.Module, model: _Model, call: Call) -> None:
         try:
-            if model.report is None:
-                if any(overrides_of(layer) for layer in module.modules()):
-                    raise Unsupported("it is tuned already, or a part of it is")
-                _check_can_be_rerun(module)
+            if model.report is None and (reason := _reason_not_to_tune(module)):
+                model.ignored = model.waiting = reason
+                return
+            if torch._C._is_any_autocast_enabled():
+                raise Unsupported("autocast is on")
             is_new = model.extremes.add(call)
-        except Unsupported as reason:
-            model.waiting = str(reason)
+        except Unsupported as error:
+            model.waiting = str(error)
             return
         if model.file is None:
             model.file, is_new = self._file_for(module), False
@@ -135,8 +137,8 @@ class Autotuner:
             model.unsaved_calls = _archive_of(module, model, tuned=False)
         if model.unsaved_calls and model.report and model.report._findings.fallbacks.total() >= model.patience:
             model.patience *= 2
-            _check_can_be_rerun(module)
-            self._tune_on_extremes(module, model)
+            if not _has_hooks(module):
+                self._tune_on_extremes(module, model)
 
     def _resume(self, module: nn.Module, model: _Model, call: Call) -> bool:
         """Take up the last run's calls, and its result if that covers them."""
@@ -218,15 +220,17 @@ def _archive_of(module: nn.Module, model: _Model, tuned: bool) -> Archive | None
     return None
 
 
-def _check_can_be_rerun(module: nn.Module) -> None:
-    """Tuning calls the model many times, which the script must not notice."""
-    if module._forward_hooks or module._forward_pre_hooks:
-        raise Unsupported("it has a forward hook")
-    if torch._C._is_any_autocast_enabled():
-        raise Unsupported("autocast is on")
+def _reason_not_to_tune(module: nn.Module) -> str | None:
     for layer in module.modules():
-        if hasattr(layer, "generate") and not getattr(getattr(layer, "config", None), "is_encoder_decoder", True):
-            raise Unsupported("only the generate() of a causal language model is tuned")
+        if overrides_of(layer):
+            return "it is tuned already, or a part of it is"
+        if hasattr(layer, "prepare_inputs_for_generation") and hasattr(layer, "generate"):
+            return "of a model that generates, only an encoder or the generate() of a causal language model is tuned"
         if hasattr(layer, "_orig_mod") or layer._compiled_call_impl is not None:
-            raise Unsupported("the script compiles it")
-    Watch(module)
+            return "the script compiles it"
+    return "it has a forward hook" if _has_hooks(module) else None
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """Tuning calls the model many times, which a hook would notice."""
+    return has_global_hooks() or any(map(has_user_hooks, module.modules()))
