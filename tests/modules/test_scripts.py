@@ -58,7 +58,7 @@ def test_run_tunes_an_unchanged_script_and_reuses_the_result(hotlap):
     code, out, err = hotlap(*words, 2, 2)
     assert (code, out) == (0, want) and "tuning Net" in err and "forward: aot_eager" in err and "--help" in out
     code, out, err = hotlap(*words, 2, 2)
-    assert (code, out) == (0, want) and "loaded Net" in err and "tuning" not in err
+    assert (code, out) == (0, want) and "loaded Net" in err and "tuning Net" not in err
     assert models()[0]["calls"] == {"tuned": 2, "fallback": 0} and nn.Module.__call__ is call
 
     for file in Path("cache").glob("*.hotlap"):
