@@ -29,8 +29,11 @@ def test_however_it_was_saved(form, ending, encoding):
         ("a\ncafé".encode("cp1252"), "line 2 is in an encoding"),
         ("ab".encode("utf-16-le"), "byte order mark"),
         (b'{"prompt": "a"}\n{"prompt": "b"', "line 2 is not a JSON object, though line 1 is"),
-        (b'{"prompt": "a", "text": "b"}', "has 2 of them"),
-        (b'{"messages": []}', "has 0 of them"),
+        (b'{"prompt": "a", "text": "b"}', "has 2 of the keys"),
+        (b'{"messages": []}', "has 0 of the keys"),
+        (b'{\n "prompt": "a"\n}', "looks like JSON"),
+        (b'["a", "b"]', "looks like JSON"),
+        (b'{"prompt": "a"},', "looks like JSON"),
         (b'{"prompt": 3}', "not a string"),
     ],
 )

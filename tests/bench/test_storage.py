@@ -101,3 +101,10 @@ def test_a_browser_shows_the_report(results, tmp_path):
     assert "Semantic Path" in page.text and results.environment["torch"] in page.text
     assert sum(attributes.get("class", "").startswith("bar") for _, attributes in page.tags) == len(results.rows)
     assert not any("src" in attributes or tag == "img" for tag, attributes in page.tags)
+
+
+def test_resuming_loses_no_measurement(results, tmp_path):
+    storage.write(results, path := tmp_path / "rows.csv")
+    before = path.read_bytes()
+    storage.Output(path, resume=True).add(Results(rows=[replace(results.rows[0], error="it crashed")]))
+    assert storage.read(path).rows == results.rows and (tmp_path / "rows.1.csv").read_bytes() == before

@@ -32,6 +32,8 @@ def parse_prompts(data: bytes, is_json: bool = False) -> list[str]:
     objects = [number for number, value in values.items() if isinstance(value, dict)]
     if isinstance(whole := _json(text), list) and (is_json or all(isinstance(item, dict) for item in whole)):
         prompts = [_prompt(item, f"item {number}") for number, item in enumerate(whole, 1)]
+    elif not is_json and not objects and _looks_like_json(whole, list(lines.values())):
+        raise HotlapError("it looks like JSON, but not like one object on each line: write it so, or as plain text")
     elif is_json or objects:
         for number, value in values.items():
             if value is None or not (is_json or number in objects):
@@ -43,6 +45,11 @@ def parse_prompts(data: bytes, is_json: bool = False) -> list[str]:
     if not prompts:
         raise HotlapError("it holds no prompt: write one on each line")
     return prompts
+
+
+def _looks_like_json(whole: Any, lines: list[str]) -> bool:
+    of_texts = isinstance(whole, list) and any(isinstance(item, str) for item in whole)
+    return isinstance(whole, dict) or of_texts or any(line.startswith('{"') for line in lines)
 
 
 def _decode(data: bytes) -> str:
@@ -68,7 +75,7 @@ def _prompt(value: Any, where: str) -> str:
     if isinstance(value, dict):
         found = [item for key, item in value.items() if key.strip().lower() in _KEYS]
         if len(found) != 1:
-            raise HotlapError(f'{where} needs either a "prompt" or a "text" key, and has {len(found)} of them')
+            raise HotlapError(f'{where} has {len(found)} of the keys "prompt" and "text": give it exactly one')
         value = found[0]
     if not isinstance(value, str) or not value.strip():
         raise HotlapError(f"the prompt of {where} is empty or not a string: correct or remove it")

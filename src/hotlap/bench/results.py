@@ -59,9 +59,14 @@ class Results:
     reports: list[dict[str, Any]] = field(default_factory=list)  # model, batch_size and a tuning report
 
     def add(self, other: "Results") -> None:
-        """Its rows and reports replace those for the same thing."""
+        """Its rows and reports replace those for the same thing, but a failure never replaces a measurement."""
         self.environment = other.environment or self.environment
-        self.rows = list({(row.size, row.name): row for row in self.rows + other.rows}.values())
+        rows = {(row.size, row.name): row for row in self.rows}
+        for row in other.rows:
+            earlier = rows.get((row.size, row.name))
+            if earlier is None or earlier.error or not row.error:
+                rows[row.size, row.name] = row
+        self.rows = list(rows.values())
         self.reports = list({(one["model"], one["batch_size"]): one for one in self.reports + other.reports}.values())
 
     def speedup(self, row: Row) -> float | None:

@@ -43,6 +43,7 @@ class Scenario:
         parts = [
             f"{self.iterations} iterations after {self.warmup_iters} warm-up",
             f"dtype {spec.dtype}",
+            "on the CPU" if spec.device == "cpu" else None,
             "random weights" if spec.random_weights else None,
             spec.adapter and f"adapter {spec.adapter}",
             self.backends and f"backends {' '.join(self.backends)}",

@@ -26,7 +26,7 @@ class Output:
         if path.suffix.lower() not in (".csv", ".json", ".html"):
             raise HotlapError(f'--output "{path}": the name must end in .csv, .json or .html')
         check_writable(path)
-        self.path, self.ours = path, resume
+        self.path, self.ours = path, False
         self.results = read(path) if resume and path.exists() else Results()
 
     def add(self, results: Results) -> None:

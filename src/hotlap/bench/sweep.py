@@ -69,6 +69,7 @@ def sweep(tasks: Sequence[Task], executor: Local | OnSlurm, output: storage.Outp
         finally:
             for one in running:
                 one.job.cancel()
+            for one in running:
                 one.take_rows(output)
 
 
@@ -101,7 +102,8 @@ class _Running:
 def _remaining(task: Task, output: storage.Output) -> Task | None:
     wanted = {(row.size, row.name): row for row in task.rows()}
     done = [row for row in output.results.rows if (row.size, row.name) in wanted and not row.error]
-    for row in done:
-        if row.setup != (setup := wanted[row.size, row.name].setup):
+    setup = task.scenarios[0].setup(task.spec)
+    for row in output.results.rows:
+        if row.setup != setup and not row.error:
             raise HotlapError(f'{output.path} was measured with "{row.setup}", not "{setup}": leave out --resume')
     return None if len(done) == len(wanted) else replace(task, done=done)
