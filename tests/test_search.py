@@ -105,3 +105,10 @@ def test_a_table_that_is_too_wide_becomes_paragraphs():
 
     assert ["a.long[0].path", "[red]", "torch.float32"] in lines(80)
     assert lines(30)[1:4] == [["a.long[0].path"], ["Shape", "[red]"], ["Dtype", "torch.float32"]]
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+def test_mask_values_do_not_hide_an_error(mask):
+    expectation = Expectation.exact(torch.tensor([0.5, 0.25, mask]))
+    assert expectation.check(torch.tensor([0.5, 0.25, mask]))[1] is None
+    assert expectation.check(torch.tensor([-0.5, 0.25, mask]))[1] and expectation.check(torch.tensor([0.5, 0.25, 0]))[1]

@@ -13,7 +13,7 @@ from torch import nn
 
 from hotlap.backends import Backend
 from hotlap.errors import HotlapError, describe
-from hotlap.files import check_writable
+from hotlap.files import SAVED_START, check_replaceable
 from hotlap.modules import saving
 from hotlap.modules.inspection import Inspection, inspect_workload
 from hotlap.modules.route import TunedForward
@@ -110,7 +110,7 @@ def inspect(target: Any, samples: Iterable[Any], *, call: Callable[..., Any] | N
 def save(target: Any, path: str | os.PathLike[str]) -> None:
     """Write the tuning result to one file, from which `load` starts another process tuned."""
     overrides, file = _tuned(target), _path(path)
-    check_writable(file)
+    check_replaceable(file, SAVED_START)
     first, archive = overrides[0], saved.Archive()
     if any(override.findings is not first.findings for override in overrides):
         raise HotlapError(f"the parts of this {type(target).__name__} were tuned one by one: save them one by one")

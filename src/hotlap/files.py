@@ -10,6 +10,9 @@ from pathlib import Path
 
 from hotlap.errors import HotlapError
 
+SAVED_START = b"hotlap\n"
+REPORT_START = b'{\n  "version": '
+
 
 def check_writable(path: Path) -> None:
     """Call this before the work whose result goes to `path`."""
@@ -19,6 +22,16 @@ def check_writable(path: Path) -> None:
         raise HotlapError(f"cannot write {path}: create the folder {path.parent} first")
     if not os.access(path.resolve().parent, os.W_OK | os.X_OK):
         raise HotlapError(f"cannot write {path}: you may not write in its folder, so choose another")
+
+
+def check_replaceable(path: Path, start: bytes) -> None:
+    """As `check_writable`, and an existing file must begin with `start`, as one of the kind to be written does."""
+    check_writable(path)
+    if not path.is_file():
+        return
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(len(start)) not in (b"", start):
+            raise HotlapError(f"{path} exists, and holds something else: choose another name, or delete it first")
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -9,7 +9,7 @@ import typer
 
 from hotlap.cli import options
 from hotlap.errors import HotlapError
-from hotlap.files import check_writable, write_atomically
+from hotlap.files import REPORT_START, check_replaceable, write_atomically
 
 Script = Annotated[Path, typer.Argument(help="A Python script.", readable=False)]
 Arguments = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
@@ -75,7 +75,7 @@ def _checked(script: Path, report: Path | None) -> Path | None:
     except OSError as error:
         raise HotlapError(f"cannot read {script}: {error.strerror}. Give a Python script, then its arguments") from None
     if report:
-        check_writable(report)
+        check_replaceable(report, REPORT_START)
     return report and report.absolute()
 
 

@@ -10,7 +10,7 @@ import typer
 from hotlap.bench.spec import ModelSpec
 from hotlap.cli import options
 from hotlap.errors import HotlapError
-from hotlap.files import check_writable, write_atomically
+from hotlap.files import REPORT_START, SAVED_START, check_replaceable, write_atomically
 
 
 class Cache(StrEnum):
@@ -40,8 +40,9 @@ def tune(
     from hotlap.bench.session import working_on
 
     spec, names = ModelSpec(model_id, device, dtype.value, random_weights, adapter), options.parse_backends(backends)
-    for path in filter(None, (save, report)):
-        check_writable(path)
+    for path, start in ((save, SAVED_START), (report, REPORT_START)):
+        if path:
+            check_replaceable(path, start)
     if load and (names is not None or cache != Cache.static):
         raise HotlapError("--load takes the backend and the cache from the file: leave --backends and --cache out")
     with working_on(device, functools.partial(check_model, spec, names)):

@@ -33,6 +33,8 @@ def flatten(value: Any, tensors: list[torch.Tensor]) -> Form:
         return kind, None, tuple([flatten(item, tensors) for item in value])
     if dataclasses.is_dataclass(kind):
         names = tuple(field.name for field in dataclasses.fields(kind))
+        if not getattr(value, "__dict__", {}).keys() <= set(names):
+            raise Unsupported(f"its calls hold a {kind.__name__} with attributes that are not its fields")
         return kind, names, tuple([flatten(getattr(value, name), tensors) for name in names])
     if isinstance(value, enum.Enum):
         return kind, value

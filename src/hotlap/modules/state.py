@@ -1,24 +1,27 @@
 """Puts back what tuning's many calls did to a module that keeps state from call to call."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from hotlap.graphs.calls import copies, same_values
+from hotlap.graphs.calls import Tensors, copies, same_values
+from hotlap.graphs.leaves import Path, leaves
 
 BOOKKEEPING = frozenset(vars(nn.Module()))
+_MUTABLE = (list, dict, set, deque)
 
 
 class _State:
-    """A module's own attributes and buffers, and what is directly inside them."""
+    """A module's own attributes and buffers, and the containers and tensors inside them."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.attributes, self.buffers = module, _attributes(module), dict(module._buffers)
-        values: list[Any] = [*self.attributes.values(), *self.buffers.values()]
-        self.containers = [(value, value.copy()) for value in values if type(value) in (list, dict)]
+        values = list(_inside([*self.attributes.values(), *self.buffers.values()], set()))
+        self.containers = [(v, dict(v) if isinstance(v, dict) else list(v)) for v in values if isinstance(v, _MUTABLE)]
         self.tensors = [v for v in values if type(v) is torch.Tensor and v.layout == torch.strided and not v.is_meta]
         self.contents = copies(self.tensors)
 
@@ -30,9 +33,9 @@ class _State:
         for name in _attributes(self.module):
             del vars(self.module)[name]
         vars(self.module).update(self.attributes)
-        for container, content in (*self.containers, (self.module._buffers, self.buffers)):
+        for container, items in (*self.containers, (self.module._buffers, self.buffers)):
             container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(content)
+            (container.update if isinstance(container, dict | set) else container.extend)(items)
         for tensor, content in zip(self.tensors, self.contents, strict=True):
             if not same_values([tensor], [content]):
                 tensor.data = content if tensor.shape != content.shape else tensor.data.copy_(content)
@@ -40,17 +43,43 @@ class _State:
 
 @contextlib.contextmanager
 def restoring_state(modules: Iterable[nn.Module], run_again: Callable[[], object]) -> Iterator[None]:
-    """A module that `run_again` changes no further has only filled a cache, which its tuned code counts on."""
+    """What was only a cache being filled stays, because the tuned code counts on it."""
     before = [_State(module) for module in modules]
     try:
         yield
     finally:
-        if changed := [(state, _State(state.module)) for state in before if not state.is_current()]:
+        if changed := [state for state in before if not state.is_current()]:
+            after, keep = [_State(state.module) for state in changed], False
             with contextlib.suppress(Exception):
-                run_again()
-            for state, after in changed:
-                if not after.is_current():
-                    state.restore()
+                keep = _is_only_cache(changed, after, run_again)
+            for state in after if keep else changed:
+                state.restore()
+
+
+def _is_only_cache(before: list[_State], after: list[_State], run: Callable[[], object]) -> bool:
+    """More calls change it no further, and give the same results with it as without."""
+
+    def results() -> tuple[Tensors, list[str]]:
+        found = [leaf for _, leaf in leaves(run(), Path("", ()))]
+        tensors = copies(leaf for leaf in found if isinstance(leaf, torch.Tensor))
+        return tensors, [repr(leaf) for leaf in found if not isinstance(leaf, torch.Tensor)]
+
+    tensors, others = results()
+    if not all(state.is_current() for state in after):
+        return False
+    for state in before:
+        state.restore()
+    fresh_tensors, fresh_others = results()
+    return others == fresh_others and same_values(tensors, fresh_tensors)
+
+
+def _inside(values: Iterable[Any], seen: set[int]) -> Iterator[Any]:
+    for value in values:
+        if id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            if isinstance(value, (*_MUTABLE, tuple)):
+                yield from _inside(value.values() if isinstance(value, dict) else value, seen)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

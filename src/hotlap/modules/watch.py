@@ -2,9 +2,11 @@
 
 import enum
 import operator
+from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -58,10 +60,10 @@ class Watch:
             settings[path or "the module"] = (type(layer), tuple(layer._modules))
             for name, value in _attributes(layer):
                 settings[f"{path}.{name}".lstrip(".")] = self._note(value)
-                if name == "config" and hasattr(value, "__dict__") and id(value) not in configs:
+                if _holds_settings(name, value) and hasattr(value, "__dict__") and id(value) not in configs:
                     configs.add(id(value))
                     self.dicts.append(vars(value))
-                    settings |= {f"{path}.config.{k}".lstrip("."): _plain(v) for k, v in vars(value).items()}
+                    settings |= {f"{path}.{name}.{k}".lstrip("."): self._note(v) for k, v in vars(value).items()}
 
         self.on_gpu = any(weight.is_cuda for weight in self.weights)
         self.precision = settings["the TF32 setting"] = self._precision()
@@ -108,6 +110,10 @@ class Watch:
         return _plain(value)
 
 
+def _holds_settings(name: str, value: Any) -> bool:
+    return name == "config" or isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value))
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, _PLAIN):
         return repr(value)
@@ -116,7 +122,11 @@ def _plain(value: Any) -> Any:
 
 
 def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    for name, value in (vars(layer) | layer._parameters | layer._buffers).items():
+    own = [
+        kind for kind in reversed(type(layer).__mro__) if not kind.__module__.startswith(("torch.", "transformers."))
+    ]
+    defaults = {k: v for kind in own for k, v in vars(kind).items() if isinstance(v, _PLAIN) and k[:2] != "__"}
+    for name, value in (defaults | vars(layer) | layer._parameters | layer._buffers).items():
         if name not in BOOKKEEPING and name != "forward" and not isinstance(value, Override):
             yield name, value
 

@@ -51,19 +51,26 @@ class Workload:
 
     @contextlib.contextmanager
     def leaving_no_trace(self, notes: list[str]) -> Iterator[None]:
-        with inference_on(self.roots, notes), restoring_state(paths_of(self.roots), self.run):
+        with inference_on(self.roots, notes), restoring_state(paths_of(self.roots), self._results):
             yield
 
-    def run(self, count: int | None = None) -> None:
+    def run(self, count: int | None = None, results: list[Any] | None = None) -> None:
         for index, call in enumerate(self.calls[:count]):
             args, kwargs = fresh(call.args), fresh(call.kwargs)
             try:
-                self.function(*args, **kwargs)
+                result = self.function(*args, **kwargs)
             except Exception as error:
                 raise HotlapError(
                     f"the untuned {self.name} fails on sample {index} ({describe(error)}). A tuple is passed as "
                     "positional arguments and a mapping as keywords; to pass a sample otherwise, give `call`"
                 ) from error
+            if results is not None:
+                results.append(result)
+
+    def _results(self) -> list[Any]:
+        results: list[Any] = []
+        self.run(results=results)
+        return results
 
 
 def roots_of(target: Any) -> dict[str, nn.Module]:

@@ -17,9 +17,9 @@ import torch
 from torch import nn
 
 from hotlap.errors import HotlapError
-from hotlap.files import write_atomically
+from hotlap.files import SAVED_START, write_atomically
 
-MAGIC = b"hotlap\n"
+MAGIC = SAVED_START
 VERSION = 1
 _HEAD = len(MAGIC) + 2
 _BODY = _HEAD + hashlib.sha256().digest_size
@@ -89,7 +89,8 @@ def architecture_digest(roots: Mapping[str, nn.Module]) -> str:
 
 def weights_digest(module: nn.Module) -> str:
     digest = hashlib.sha256()
-    for weight in (*module.parameters(), *module.buffers()):
+    plain = [v for layer in module.modules() for k, v in vars(layer).items() if torch.is_tensor(v) and k[:1] != "_"]
+    for weight in (*module.parameters(), *module.buffers(), *plain):
         digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 

@@ -10,6 +10,7 @@ from hotlap.graphs.leaves import tensors_in
 
 FULL_PRECISION_ERROR = 1e-4
 STOCK_ERROR_FACTOR = 1.5
+MASK_VALUE = -9e3  # Models mask scores with anything from -1e4 down.
 TRUSTED_STOCK_ERROR = 0.03  # Above this the rule is a weaker proof, and the report says so.
 USELESS_STOCK_ERROR = 0.25  # Above this the rule would let a wrong candidate through.
 
@@ -60,6 +61,10 @@ def relative_error(found: list[torch.Tensor], reference: list[torch.Tensor]) -> 
         if want.is_complex():
             got, want = torch.view_as_real(got.to(want.dtype)), torch.view_as_real(want)
         got, want = got.double(), want.double()
+        masked = want <= MASK_VALUE
+        if masked.any() and not masked.all() and not (want[~masked].abs() > -MASK_VALUE / 10).any():
+            # Mask values would swamp the norm, and each precision has its own.
+            got, want = got.masked_fill(masked & (got <= MASK_VALUE), -math.inf), want.masked_fill(masked, -math.inf)
         # Both may mask an output with the same infinity.
         difference = torch.where(got == want, 0.0, got - want).norm().item()
         error = difference and difference / max(want.nan_to_num(0.0, 0.0, 0.0).norm().item(), 1e-300)
