@@ -1,5 +1,6 @@
 import csv
 import os
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,11 @@ from transformers import AutoConfig
 from tests.models import BASE
 
 SMALL = ["--random_weights", "--backends", "eager", "--iterations", "1", "--warmup_iters", "0"]
+
+
+def heed_ctrl_c():
+    """Tests that run in a shell's background would pass on to their children that it is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Desk:
@@ -24,7 +30,9 @@ class Desk:
         log = self.folder / f"{len(self.started)}"
         with log.with_suffix(".out").open("w") as out, log.with_suffix(".err").open("w") as err:
             command = [sys.executable, "-m", "hotlap", *map(str, words)]
-            process = subprocess.Popen(command, cwd=self.folder, env=self.env, stdout=out, stderr=err)
+            process = subprocess.Popen(
+                command, cwd=self.folder, env=self.env, stdout=out, stderr=err, preexec_fn=heed_ctrl_c
+            )
         process.out, process.err = log.with_suffix(".out").read_text, log.with_suffix(".err").read_text
         self.started.append(process)
         return process
