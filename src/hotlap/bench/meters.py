@@ -13,6 +13,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from hotlap.gpus.watch import Watch, watch_card
+from hotlap.tuning.meters import take_gpu_peak
 
 
 @contextlib.contextmanager
@@ -33,9 +34,7 @@ def compilations() -> Iterator[list[str]]:
 def take_peak_memory(device: torch.device) -> int:
     """On a GPU, the most that tensors have held since the last call; on a CPU, that the process ever has."""
     if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
-        return peak
+        return take_gpu_peak(device)
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource

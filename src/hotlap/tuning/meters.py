@@ -39,11 +39,22 @@ def gpu_bytes_held(device: torch.device) -> int:
     )
 
 
+# PyTorch keeps one peak for each GPU. This holds what it stood at whenever `peak_bytes` had to reset it.
+_earlier_peaks: dict[torch.device, int] = {}
+
+
+def take_gpu_peak(device: torch.device) -> int:
+    """The most that tensors have held since the last call of this function."""
+    peak = max(_earlier_peaks.pop(device, 0), torch.cuda.max_memory_allocated(device))
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
+
+
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     """The most that PyTorch's allocator lends during one call."""
     if device.type == "cuda":
         before = torch.cuda.memory_allocated(device)
-        torch.cuda.reset_peak_memory_stats(device)
+        _earlier_peaks[device] = take_gpu_peak(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
     autograd: Any = torch.autograd
