@@ -169,14 +169,6 @@ def load(target: Target, path: str | os.PathLike[str], *, backends: Sequence[Bac
     return target
 
 
-def language_model(target: Any) -> Any:
-    if (model := _causal_lm(target)) is None:
-        raise HotlapError(
-            f"a {type(target).__name__} is not a causal language model: load one with AutoModelForCausalLM"
-        )
-    return model
-
-
 def _causal_lm(target: Any) -> Any:
     model = target if callable(getattr(target, "generate", None)) else getattr(target, "model", None)
     if not hasattr(model, "generate") or "transformers" not in sys.modules:  # Importing it takes seconds.

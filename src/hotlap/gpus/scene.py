@@ -15,9 +15,6 @@ class Scene:
     holds: dict[str, Entry]  # by the UUID of each card held
     locked: frozenset[str] = frozenset()  # by a request that has no readable record
 
-    def is_free(self, card: Card, max_used: int) -> bool:
-        return card.idle(max_used) and not any(card.uuid in taken for taken in (self.jobs, self.holds, self.locked))
-
 
 def look(driver: Driver, queue: Queue) -> Scene:
     entries = queue.entries()

@@ -1,6 +1,5 @@
 """Whether a model can take the fast path as it is now, and whether it has changed since a step was built for it."""
 
-import functools
 import inspect
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from transformers import GenerationMixin
 
 from hotlap.errors import Unsupported
 from hotlap.llm import compat
+from hotlap.tuning.attach import is_replaced
 from hotlap.tuning.hooks import has_global_hooks, has_user_hooks
 
 
@@ -61,11 +61,9 @@ def _check_methods(model: Any, tuned: bool) -> None:
         raise Unsupported("the model has a generate() of its own")
     if name := compat.foreign_loop_method(model):
         raise Unsupported(f"the model has a {name} of its own")
-    for name, value in vars(model).items():  # PEFT's prompt tuning works this way.
-        own = getattr(type(model), name, None)
-        # A copy of a tuned model has its own generate() as a partial.
-        function = value.func if isinstance(value, functools.partial) else getattr(value, "__func__", None)
-        if inspect.isfunction(own) and function is not own and not (tuned and name == "generate"):
+    for name in vars(model):  # PEFT's prompt tuning works this way.
+        is_method = inspect.isfunction(getattr(type(model), name, None))
+        if is_method and is_replaced(model, name) and not (tuned and name == "generate"):
             raise Unsupported(f"the model's {name} was replaced")
 
 

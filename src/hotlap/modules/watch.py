@@ -16,10 +16,9 @@ from torch._C._dynamo.guards import dict_version  # type: ignore[attr-defined]
 from hotlap.errors import Unsupported
 from hotlap.modules.state import BOOKKEEPING
 from hotlap.tuning.attach import Override, is_replaced
-from hotlap.tuning.hooks import has_user_hooks
+from hotlap.tuning.hooks import GLOBAL_HOOKS, has_user_hooks
 
 _PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
-_GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
 _SAMPLED_BYTES = 16
 _edits = operator.attrgetter("_version")
 
@@ -43,10 +42,10 @@ class Watch:
 
     def __init__(self, module: nn.Module) -> None:
         self.dicts: list[dict[Any, Any]] = []
-        self.empty: list[dict[Any, Any]] = list(_GLOBAL_HOOKS)
+        self.empty: list[dict[Any, Any]] = list(GLOBAL_HOOKS)
         self.lists: list[list[Any]] = []
         self.weights: list[torch.Tensor] = []
-        if any(_GLOBAL_HOOKS):
+        if any(GLOBAL_HOOKS):
             raise Unsupported("forward hooks are registered for all modules")
         settings: dict[str, Any] = {}
         configs: set[int] = set()

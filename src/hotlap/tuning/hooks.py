@@ -2,6 +2,8 @@
 
 from torch import nn
 
+GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+
 
 def has_user_hooks(module: nn.Module) -> bool:
     """transformers leaves idle hooks of its own behind once hidden states or attentions have been asked for."""
@@ -10,4 +12,4 @@ def has_user_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+    return any(GLOBAL_HOOKS)
