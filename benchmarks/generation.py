@@ -23,6 +23,7 @@ from hotlap.llm.decoders import PlainDecoder, Prompt
 from hotlap.llm.forward import Forward
 from hotlap.llm.mode import inference
 from hotlap.llm.stock import Transcript, random_prompt
+from hotlap.tuning.meters import take_gpu_peak
 from hotlap.tuning.reference import upcast
 from hotlap.tuning.timing import clock
 from hotlap.tuning.verify import relative_error
@@ -83,9 +84,7 @@ def phi3() -> None:
     seconds = clock(lambda: hotlap.tune(model), model.device)
     text = str(hotlap.report(model))
     print(text[text.index("decode: candidates") :])
-    print(
-        f"tune: {seconds:.1f} s; weights {weights / 1e9:.2f} GB, peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB"
-    )
+    print(f"tune: {seconds:.1f} s; weights {weights / 1e9:.2f} GB, peak {take_gpu_peak(model.device) / 1e9:.2f} GB")
     greedy = speed("greedy", model)
     speed("sampling", model, base=greedy, do_sample=True, temperature=0.7, top_p=0.9, top_k=50)
     speed("streaming", model, stream, base=greedy)
