@@ -22,10 +22,15 @@ def _own_gpu_queue(tmp_path_factory):
     os.environ["HOTLAP_STATE_DIR"] = str(tmp_path_factory.mktemp("queue") / "state")
 
 
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("HOTLAP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def quick(monkeypatch):
     """Tuning with few steps and rounds, because Triton's interpreter takes a fifth of a second for each step."""
-    monkeypatch.setattr("hotlap.llm.tune.STEPS", 3)
-    monkeypatch.setattr("hotlap.llm.tune.PROMPT_TOKENS", 40)
+    monkeypatch.setattr("hotlap.llm.trials.STEPS", 3)
+    monkeypatch.setattr("hotlap.llm.trials.PROMPT_TOKENS", 40)
     monkeypatch.setattr("hotlap.tuning.timing.MOST_ROUNDS", 3)
     monkeypatch.setattr("hotlap.tuning.timing.ROUND_SECONDS", 0.001)

@@ -41,6 +41,7 @@ def tune(
     strategy: str | Mapping[str, str] = LOWEST_LATENCY,
     latency_budget: float | None = None,
     time_budget: float | None = None,
+    quantize: str | None = None,
 ) -> Target:
     """Tune `target` in place and return it. Tuning again replaces the earlier result.
 
@@ -59,6 +60,8 @@ def tune(
             takes that backend and raises if it fails. A mapping gives these by module or graph, "*" for the rest.
         latency_budget: With "throughput", the most seconds that one call may take.
         time_budget: Seconds after which no further candidate is started.
+        quantize: For a causal language model, "int8" or "fp8": each new token is computed from a copy of the linear
+            layers' weights in that format. It changes the results, and the report says by how much.
     """
     if batch_sizes is not None and (
         not isinstance(batch_sizes, Sequence)
@@ -79,10 +82,11 @@ def tune(
 
             if dynamic is not None:
                 raise HotlapError("a causal language model is tuned for every length: leave `dynamic` out")
-            tuned.append(
-                tune_language_model(model, cache=cache, batch_sizes=batch_sizes, backends=names, strategies=strategies)
-            )
+            options: dict[str, Any] = {"cache": cache, "batch_sizes": batch_sizes, "quantize": quantize}
+            tuned.append(tune_language_model(model, backends=names, strategies=strategies, **options))
         else:
+            if quantize is not None:
+                raise HotlapError('quantize is for causal language models: for this one, try backends=["torchao"]')
             request = Request.of(batch_sizes, dynamic, names, strategies)
             tuned += tune_modules(Workload.of(target, samples, call), request)
     return target

@@ -14,6 +14,12 @@ SAVED_START = b"hotlap\n"
 REPORT_START = b'{\n  "version": '
 
 
+def cache_folder() -> Path:
+    if folder := os.environ.get("HOTLAP_CACHE_DIR"):
+        return Path(folder).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hotlap"
+
+
 def check_writable(path: Path) -> None:
     """Call this before the work whose result goes to `path`."""
     if path.is_dir():

@@ -60,7 +60,7 @@ def test_linear(dtype, batch, sizes, features):
     ]
     wide = rms(x.double(), norm) if norm else x.double()
     parts = []
-    for weight, bias, adapter in projections:
+    for weight, bias, adapter, _ in projections:
         full = weight.double() + (adapter.scale * adapter.up.double() @ adapter.down.double() if adapter else 0)
         parts.append(F.linear(wide, full, None if bias is None else bias.double()))
     want = torch.cat(parts, 1)

@@ -43,7 +43,7 @@ BUGS = {
 def test_a_planted_bug_never_wins(monkeypatch, bug, dtype):
     read, attend = fused.read_weights, fused.attend
     if bug == "padding":
-        monkeypatch.setattr(fused, "attend", lambda *a, **k: attend(*a[:5], torch.zeros_like(a[5]), *a[6:], **k))
+        monkeypatch.setattr(fused, "attend", lambda *a, **k: attend(*a, **k | {"pads": torch.zeros_like(k["pads"])}))
     else:
         monkeypatch.setattr(fused, "read_weights", lambda model: BUGS[bug](read(model)))
     model = hotlap.tune(tiny("llama" if bug == "padding" else "phi3", dtype), backends=["fused"])

@@ -11,8 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hotlap
 from hotlap.llm.mode import inference
-from hotlap.llm.stock import Transcript
-from hotlap.llm.tune import DECODE
+from hotlap.llm.stock import DECODE, Transcript
 from tests.models import calls, candidates, prompts, sharpen, tiny
 
 pytestmark = pytest.mark.gpu

@@ -22,10 +22,11 @@ class Split:
     tokens: int  # entries that a program takes at a time
     warps: int
     depth: int  # tiles in flight
+    queries: int = 16  # of a span, that one program takes
 
 
 @triton.jit
-def _rotate(x, other, cos, sin, GAIN, eps, d, partner, SIZE: tl.constexpr, PAIRS: tl.constexpr):
+def rotate(x, other, cos, sin, GAIN, eps, d, partner, SIZE: tl.constexpr, PAIRS: tl.constexpr):
     """Rotate heads `x`, whose elements are paired with those of `other`. With a gain, normalise them first."""
     wide, other = x.to(tl.float32), other.to(tl.float32)
     if GAIN is not None:
@@ -82,8 +83,8 @@ def _attend(
     new_key, key_partner = tl.load(new + d, d < SIZE, 0.0), tl.load(new + partner, turned, 0.0)
     new_value = tl.load(new + KV_HEADS * SIZE + d, d < SIZE, 0.0)
     cos, sin = tl.load(rotation, turned, 1.0), tl.load(rotation + PAIRS, turned, 0.0)
-    query = _rotate(query, query_partner, cos, sin, Q_GAIN, eps, d, partner, SIZE, PAIRS)
-    new_key = _rotate(new_key, key_partner, cos, sin, K_GAIN, eps, d, partner, SIZE, PAIRS)
+    query = rotate(query, query_partner, cos, sin, Q_GAIN, eps, d, partner, SIZE, PAIRS)
+    new_key = rotate(new_key, key_partner, cos, sin, K_GAIN, eps, d, partner, SIZE, PAIRS)
     tl.store(keys + slot * SIZE + d, new_key, d < tl.where(part == 0, SIZE, 0))
     tl.store(values + slot * SIZE + d, new_value, d < tl.where(part == 0, SIZE, 0))
 
@@ -107,12 +108,12 @@ def _attend(
         tl.store(mine + SIZE + 1, total[:, None], g < GROUP)
         tl.debug_barrier()  # One thread announces the part, so all must have written theirs.
         if tl.atomic_add(ARRIVED + unit, 1, sem="acq_rel") == PARTS - 1:
-            _merge(partial, out, GROUP, GROUP_BLOCK, SIZE, BLOCK, PARTS)
+            merge(partial, out, GROUP, GROUP_BLOCK, SIZE, BLOCK, PARTS)
             tl.store(ARRIVED + unit, 0)
 
 
 @triton.jit
-def _merge(
+def merge(
     partial, out, GROUP: tl.constexpr, GROUP_BLOCK: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     PARTS: tl.constexpr,
 ):  # fmt: skip
@@ -123,7 +124,7 @@ def _merge(
     mixed = tl.load(rows + d, d < SIZE, 0.0, cache_modifier=".cg")
     top, total = tl.load(rows + SIZE, cache_modifier=".cg"), tl.load(rows + SIZE + 1, cache_modifier=".cg")
     fade = tl.exp(top - tl.max(top, 1, keep_dims=True))
-    result = tl.sum(mixed * fade, 1, keep_dims=True) / tl.sum(total * fade, 1, keep_dims=True)
+    result = tl.sum(mixed * fade, 1, keep_dims=True) / tl.maximum(tl.sum(total * fade, 1, keep_dims=True), 1e-30)
     tl.store(out + g * SIZE + d, result, (g < GROUP) & (d < SIZE))
 
 

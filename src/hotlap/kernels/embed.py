@@ -45,3 +45,18 @@ def embed(
         vocabulary, size, triton.next_power_of_2(size), pairs, triton.next_power_of_2(pairs),
     )  # fmt: skip
     return hidden, rotation
+
+
+def embed_span(
+    inputs: torch.Tensor,
+    table: torch.Tensor,
+    slot: torch.Tensor,
+    pads: torch.Tensor,
+    frequencies: torch.Tensor,
+    scaling: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As `embed`, for ids [batch, n] or embeddings [batch, n, size] from `slot` on, with a row for each token."""
+    hidden = table[inputs] if inputs.dim() == 2 else inputs.to(table.dtype, copy=True)
+    positions = torch.arange(inputs.shape[1], device=slot.device) + (slot - pads[:, None])
+    angles = positions.view(-1, 1) * frequencies
+    return hidden.flatten(0, 1).contiguous(), torch.stack([angles.cos(), angles.sin()], 1) * scaling

@@ -9,15 +9,17 @@ import torch
 import triton
 import triton.language as tl
 
+from hotlap.kernels.eight_bits import FORMATS, widen
 from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.norm import Norm, rms_norm
-from hotlap.kernels.overlap import wait_for_inputs
+from hotlap.kernels.overlap import prefetch, wait_for_inputs
 
 
 class Projection(NamedTuple):
     weight: torch.Tensor  # [outputs, inputs], contiguous
     bias: torch.Tensor | None = None
     adapter: LowRank | None = None
+    scale: torch.Tensor | None = None  # [outputs], for a weight in int8 or float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -28,22 +30,33 @@ class Tile:
     columns: int
     warps: int
     depth: int  # tiles in flight
+    ahead: int = 0  # columns that the matrix kernel fetches into L2 while it waits for its inputs
 
 
 @triton.jit
-def _locate(W0, W1, W2, B0, B1, B2, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, ROWS: tl.constexpr):
-    """Which of up to three stacked weights this program reads: weight, bias, first row, rows, output offset."""
+def _locate(N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr, ROWS: tl.constexpr):
+    """Which of up to three stacked weights this program reads: its index, first row, rows and output offset."""
     block = tl.program_id(0)
-    weight, bias, rows, offset = W0, B0, N0 + block * 0, block * 0
+    index, rows, offset = block * 0, N0 + block * 0, block * 0
     if N1 > 0:
         if block >= (N0 + ROWS - 1) // ROWS:
             block -= (N0 + ROWS - 1) // ROWS
-            weight, bias, rows, offset = W1, B1, N1 + block * 0, offset + N0
+            index, rows, offset = index + 1, N1 + block * 0, offset + N0
             if N2 > 0:
                 if block >= (N1 + ROWS - 1) // ROWS:
                     block -= (N1 + ROWS - 1) // ROWS
-                    weight, bias, rows, offset = W2, B2, N2 + block * 0, offset + N1
-    return weight, bias, block * ROWS, rows, offset
+                    index, rows, offset = index + 1, N2 + block * 0, offset + N1
+    return index, block * ROWS, rows, offset
+
+
+@triton.jit
+def _pick(index, FIRST, SECOND, THIRD):
+    pointer = FIRST
+    if index == 1:
+        pointer = SECOND
+    if index == 2:
+        pointer = THIRD
+    return pointer
 
 
 @triton.jit
@@ -51,21 +64,37 @@ def _load_weights(pointers, column, START: tl.constexpr, K: tl.constexpr, COLUMN
     if START + COLUMNS <= K:
         tile = tl.load(pointers + START, eviction_policy="evict_first")
     else:
-        tile = tl.load(pointers + START, START + column < K, 0.0, eviction_policy="evict_first")
+        tile = tl.load(pointers + START, START + column < K, 0, eviction_policy="evict_first")
     return tile
 
 
 @triton.jit
+def _row_values(POINTER, row, rows, WANTED: tl.constexpr, OTHERWISE: tl.constexpr):
+    if WANTED:
+        values = tl.load(POINTER + row, row < rows, OTHERWISE).to(tl.float32)
+    else:
+        values = tl.full(row.shape, OTHERWISE, tl.float32)
+    return values
+
+
+@triton.jit
+def _sum_eights(x):
+    """Eight neighbours belong to one thread, so this moves no data, and the running sums take few registers."""
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
+
+
+@triton.jit
 def _gemv(
-    X, GAIN, W0, W1, W2, B0, B1, B2, EXTRA, Y, eps,
+    X, GAIN, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, eps,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    BIAS: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
+    BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    weight, bias, first, rows, offset = _locate(W0, W1, W2, B0, B1, B2, N0, N1, N2, ROWS)
-    row = first + tl.arange(0, ROWS)
-    column = tl.arange(0, COLUMNS)[None, :]
+    index, first, rows, offset = _locate(N0, N1, N2, ROWS)
+    weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
+    # A thread takes the same eight columns of the weight as of the input, however narrow the weight's type is.
+    column = tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
     at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column
 
     tiles, up_tiles = (), ()
@@ -73,13 +102,16 @@ def _gemv(
         tiles += (_load_weights(weight + at, column, i * COLUMNS, K, COLUMNS),)
         if GATED:
             up_tiles += (_load_weights(W1 + at, column, i * COLUMNS, K, COLUMNS),)
+    row_scale = _row_values(_pick(index, S0, S1, S2), row, rows, FORMAT != "", 1.0)
+    bias = _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)
+    up_scale = _row_values(S1, row, rows, GATED and FORMAT != "", 1.0)
+    up_bias = _row_values(B1, row, rows, GATED and BIAS, 0.0)
     wait_for_inputs(OVERLAP)
 
-    if RESIDUAL:
-        residual = tl.load(Y + offset + row, row < rows)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    up_total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    squares = tl.zeros((1, COLUMNS), tl.float32)
+    residual = _row_values(Y + offset, row, rows, RESIDUAL, 0.0)
+    total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
+    up_total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
+    squares = tl.zeros((1, COLUMNS // 8), tl.float32)
     for i in tl.static_range((K + COLUMNS - 1) // COLUMNS):
         if (i + DEPTH) * COLUMNS < K:
             tiles += (_load_weights(weight + at, column, (i + DEPTH) * COLUMNS, K, COLUMNS),)
@@ -88,49 +120,59 @@ def _gemv(
         k = i * COLUMNS + column
         x = tl.load(X + k, k < K, 0.0).to(tl.float32)
         if GAIN is not None:
-            squares += x * x
+            squares += _sum_eights(x * x)
             x *= tl.load(GAIN + k, k < K, 0.0).to(tl.float32)
-        total += tiles[i].to(tl.float32) * x
+        total += _sum_eights(widen(tiles[i], FORMAT) * x)
         if GATED:
-            up_total += up_tiles[i].to(tl.float32) * x
+            up_total += _sum_eights(widen(up_tiles[i], FORMAT) * x)
 
     # The norm's scale is the same for every column, so it can wait until the sums are done.
     scale = 1.0
     if GAIN is not None:
         scale = tl.rsqrt(tl.sum(squares, 1) / K + eps)
-    y = tl.sum(total, 1) * scale
-    if BIAS:
-        y += tl.load(bias + row, row < rows).to(tl.float32)
+    y = tl.sum(total, 1) * scale * row_scale + bias
     if EXTRA is not None:
         y += tl.load(EXTRA + offset + row, row < rows)
     if GATED:
-        up = tl.sum(up_total, 1) * scale
-        if BIAS:
-            up += tl.load(B1 + row, row < rows).to(tl.float32)
+        up = tl.sum(up_total, 1) * scale * up_scale + up_bias
         if EXTRA is not None:
             up += tl.load(EXTRA + N0 + row, row < rows)
         y *= tl.sigmoid(y) * up
     if RESIDUAL:
-        y += residual.to(tl.float32)
+        y += residual
         tl.debug_barrier()  # Several threads hold each residual; all have read it before one overwrites it.
     tl.store(Y + offset + row, y, row < rows)
 
 
+@triton.jit
+def _load_operand(pointers, inside, like, FORMAT: tl.constexpr):
+    tile = tl.load(pointers, inside[None, :], 0, eviction_policy="evict_first")
+    if FORMAT != "":
+        tile = widen(tile, FORMAT)
+    return tile.to(like.dtype)
+
+
 @triton.jit(do_not_specialize=["batch"])
 def _gemm(
-    X, W0, W1, W2, B0, B1, B2, EXTRA, Y, batch,
+    X, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, batch,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    BIAS: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr,
+    BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr, AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    weight, bias, first, rows, offset = _locate(W0, W1, W2, B0, B1, B2, N0, N1, N2, ROWS)
-    row = first + tl.arange(0, ROWS)
+    index, first, rows, offset = _locate(N0, N1, N2, ROWS)
+    weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
     sample = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
     column = tl.arange(0, COLUMNS)
-    at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column[None, :]
+    starts = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K
+    at = starts + column[None, :]
     inputs = X + sample[None, :] * K + column[:, None]
 
+    if OVERLAP and AHEAD > 0:
+        lines = starts + tl.minimum(tl.arange(0, AHEAD // 64) * 64, K - 1)[None, :]
+        prefetch(weight + lines)
+        if GATED:
+            prefetch(W1 + lines)
     wait_for_inputs(OVERLAP)
 
     y = tl.zeros((ROWS, BATCH), tl.float32)
@@ -138,21 +180,19 @@ def _gemm(
     for start in range(0, K, COLUMNS):
         inside = (start + column < K) | (K % COLUMNS == 0)
         x = tl.load(inputs + start, inside[:, None] & (sample < batch)[None, :], 0.0)
-        tile = tl.load(weight + at + start, inside[None, :], 0.0, eviction_policy="evict_first")
-        y = tl.dot(tile.to(x.dtype), x, y, input_precision="ieee")
+        y = tl.dot(_load_operand(weight + at + start, inside, x, FORMAT), x, y, input_precision="ieee")
         if GATED:
-            tile = tl.load(W1 + at + start, inside[None, :], 0.0, eviction_policy="evict_first")
-            up = tl.dot(tile, x, up, input_precision="ieee")
+            up = tl.dot(_load_operand(W1 + at + start, inside, x, FORMAT), x, up, input_precision="ieee")
 
     line, place = sample[None, :].to(tl.int64) * (N0 + N1 + N2), offset + row[:, None]
     wanted = (row < rows)[:, None] & (sample < batch)[None, :]
-    if BIAS:
-        y += tl.load(bias + row, row < rows).to(tl.float32)[:, None]
+    y *= _row_values(_pick(index, S0, S1, S2), row, rows, FORMAT != "", 1.0)[:, None]
+    y += _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)[:, None]
     if EXTRA is not None:
         y += tl.load(EXTRA + line * (1 + GATED) + place, wanted)
     if GATED:
-        if BIAS:
-            up += tl.load(B1 + row, row < rows).to(tl.float32)[:, None]
+        up *= _row_values(S1, row, rows, FORMAT != "", 1.0)[:, None]
+        up += _row_values(B1, row, rows, BIAS, 0.0)[:, None]
         if EXTRA is not None:
             up += tl.load(EXTRA + line * 2 + N0 + place, wanted)
         y *= tl.sigmoid(y) * up
@@ -192,18 +232,22 @@ def linear(
     parts = 2 if gated and len(projections) == 1 else 1
     weights = [part for one in projections for part in one.weight.chunk(parts)]
     biases = [part for one in projections if one.bias is not None for part in one.bias.chunk(parts)]
+    scales = [part for one in projections if one.scale is not None for part in one.scale.chunk(parts)]
+    kind = FORMATS.get(weights[0].dtype, "")
     sizes = [len(weights[0])] if gated else [len(weight) for weight in weights]
     assert len(weights) == 2 if gated else len(weights) <= 3
-    assert len(biases) in (0, len(weights)) and out.shape == (batch, sum(sizes))
-    assert all(tensor.is_contiguous() for tensor in (x, out, *weights, *biases))
+    assert len(scales) == len(weights) * bool(kind) and len(biases) in (0, len(weights))
+    assert out.shape == (batch, sum(sizes))
+    assert all(tensor.is_contiguous() for tensor in (x, out, *weights, *biases, *scales))
     assert all(weight.shape[1] == inputs and weight.dtype == weights[0].dtype for weight in weights)
 
-    pointers = (*(weights * 3)[:3], *((biases or weights) * 3)[:3], extra, out)
+    weights = [weight.view(torch.int8) for weight in weights] if kind else weights
+    pointers = (*(weights * 3)[:3], *((biases or weights) * 3)[:3], *((scales or weights) * 3)[:3], extra, out)
     blocks = sum(triton.cdiv(size, tile.rows) for size in sizes)
     columns = min(tile.columns, max(16, triton.next_power_of_2(inputs)))
     settings = {
         **dict(zip(("N0", "N1", "N2"), [*sizes, 0, 0], strict=False)),
-        "K": inputs, "BIAS": bool(biases), "GATED": gated, "RESIDUAL": residual,
+        "K": inputs, "BIAS": bool(biases), "FORMAT": kind, "GATED": gated, "RESIDUAL": residual,
         "ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.warps, "OVERLAP": overlap, "launch_pdl": overlap,
     }  # fmt: skip
     if batch == 1:
@@ -211,7 +255,8 @@ def linear(
         _gemv[(blocks,)](x, gain, *pointers, eps, DEPTH=min(tile.depth, triton.cdiv(inputs, columns)), **settings)
     else:
         block = batch_block(batch)
-        _gemm[blocks, triton.cdiv(batch, block)](x, *pointers, batch, BATCH=block, num_stages=tile.depth, **settings)
+        settings |= {"BATCH": block, "AHEAD": tile.ahead, "num_stages": tile.depth}
+        _gemm[blocks, triton.cdiv(batch, block)](x, *pointers, batch, **settings)
 
 
 def _adapted(

@@ -14,6 +14,7 @@ from hotlap.errors import Unsupported
 from hotlap.kernels.linear import Projection
 from hotlap.kernels.norm import Norm
 from hotlap.llm.lora import active_adapter, is_lora
+from hotlap.llm.quantize import QuantizedLinear
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Block:
 class Weights:
     embedding: Tensor
     rope_scaling: float
+    rotary_pairs: int
     blocks: list[Block]
     norm: Norm
     head: list[Projection]
@@ -68,8 +70,8 @@ def read_weights(model: Any) -> Weights:
     if not getattr(model.config, "is_causal", True) or body.embed_tokens.max_norm is not None:
         raise Unsupported("the model's attention is not causal, or its embedding is renormalised")
     blocks = [_block(layer, family) for layer in body.layers[: model.config.num_hidden_layers]]
-    scaling = float(body.rotary_emb.attention_scaling)
-    return Weights(body.embed_tokens.weight, scaling, blocks, _norm(body.norm), _projections(model.lm_head))
+    rope = float(body.rotary_emb.attention_scaling), len(body.rotary_emb.inv_freq)
+    return Weights(body.embed_tokens.weight, *rope, blocks, _norm(body.norm), _projections(model.lm_head))
 
 
 def _check_parts(model: Any, family: Family) -> None:
@@ -80,6 +82,8 @@ def _check_parts(model: Any, family: Family) -> None:
     modules = [("the model", model)]
     for path, module in modules:
         module = module.base_layer if is_lora(module) else module
+        if type(module) is QuantizedLinear:
+            continue
         if type(module) not in known and type(module) is not nn.Dropout and not _is_silu(module):
             raise Unsupported(f"it does not know {path}, a {type(module).__name__}")
         for weight in module.parameters(recurse=False):
@@ -119,9 +123,12 @@ def _projections(*layers: Any) -> list[Projection]:
     found = []
     for layer in layers:
         base, adapter = (layer.base_layer, active_adapter(layer)) if is_lora(layer) else (layer, None)
-        if type(base) is not nn.Linear:
+        if type(base) is QuantizedLinear:
+            found.append(Projection(base.codes, base.bias, adapter, base.scale))
+        elif type(base) is nn.Linear:
+            found.append(Projection(base.weight, base.bias, adapter))
+        else:
             raise Unsupported(f"a projection was replaced by a {type(base).__name__}")
-        found.append(Projection(base.weight, base.bias, adapter))
     if len({one.bias is None for one in found}) > 1:
         raise Unsupported("only some of the projections that run together have a bias")
     return found

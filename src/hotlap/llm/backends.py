@@ -1,4 +1,4 @@
-"""The backends that can build a decode step."""
+"""The backends that can build a language model's prefill and decode step."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -10,7 +10,9 @@ from hotlap.backends.eager import Eager
 from hotlap.backends.inductor import with_inductor
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.graphs.graph import Graph
-from hotlap.llm.steps import CompiledStep
+from hotlap.llm.steps import CompiledStep, Prefill
+
+PREFILL_BACKENDS = ("eager", "fused")  # those that need no compilation per length
 
 
 class Fused:
@@ -19,6 +21,7 @@ class Fused:
 
     def __init__(self, asked_for: bool) -> None:
         self.asked_for = asked_for
+        self.to_search: list[int] = []  # the batch sizes whose kernel settings the next step is searched for
 
     def build(self, module: Any, graph: Graph) -> Runner:
         model = module.call.model
@@ -26,9 +29,18 @@ class Fused:
             raise Unsupported("it needs an NVIDIA GPU")
         if find_spec("triton") is None:
             raise Unsupported("it needs Triton: pip install triton")
-        from hotlap.llm.fused import FusedStep
+        from hotlap.llm.fused import FusedStep, weights_and_card
+        from hotlap.llm.fused_prefill import FusedPrefill
+        from hotlap.llm.fused_search import recall_settings, search_settings
 
-        return FusedStep.of(model)
+        if isinstance(module, Prefill):
+            return FusedPrefill(model)
+        step = FusedStep(*weights_and_card(model))
+        recall_settings(step, module.layout)
+        if model.device.type == "cuda":
+            search_settings(step, module.layout, self.to_search)
+        self.to_search = []
+        return step
 
 
 class Inductor:

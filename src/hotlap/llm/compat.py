@@ -22,6 +22,10 @@ def cache_in(arguments: dict[str, Any]) -> Any:
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
+def positions_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
 def resolve_config(model: Any, config: GenerationConfig | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The settings that `generate` would arrive at, and the options that it would pass on to the model."""
     return model._prepare_generation_config(config, **options)  # type: ignore[no-any-return]

@@ -46,10 +46,10 @@ class Decoder(Protocol):
 
 
 class StaticDecoder:
-    """Prefills with the model's own `forward`, and decodes with `step`. It keeps its buffers for the next prompt."""
+    """Runs `prefill` and then `step` on one `State`, whose buffers it keeps for the next prompt."""
 
-    def __init__(self, forward: Forward, layout: Layout, step: Runner) -> None:
-        self.forward, self.layout, self.step = forward, layout, step
+    def __init__(self, forward: Forward, layout: Layout, prefill: Runner, step: Runner) -> None:
+        self.forward, self.layout, self.prefill, self.step = forward, layout, prefill, step
         self.state: State | None = None
         self.final_length = 0
 
@@ -64,7 +64,7 @@ class StaticDecoder:
         if self.state is None or self.state.batch != batch or self.state.slots < slots:
             self.state = None  # Frees the old buffers first.
             self.state = State(self.layout, batch, slots)
-        else:
+        elif not all(getattr(runner, "skips_dead_entries", False) for runner in (self.prefill, self.step)):
             # A masked entry still counts if it is not finite.
             torch._foreach_zero_([*self.state.keys, *self.state.values])
         state = self.state
@@ -72,21 +72,34 @@ class StaticDecoder:
         state.pads.copy_(torch.tensor(prompt.pads, device="cpu"))
         if prompt.start:
             copy_in(prompt.past, state)
-        cache = cache_view(state, prompt.start, prompt.end)
-        logits = self.forward.span(prompt.inputs, prompt.start, state.pads, state.padded, cache)
+        state.seek(prompt.start)
+        logits: torch.Tensor = self.prefill(state, prompt.inputs)
         state.seek(prompt.end)
-        self._note_frequencies(state)
-        return logits[:, 0].float()
+        return logits
 
     def advance(self, tokens: torch.Tensor) -> torch.Tensor:
-        state = self.state
-        assert state is not None
-        if state.length == state.slots:
-            state.grow(self._slots_for(state.batch, state.length))
+        state = self._with_room_for(1)
         state.tokens.copy_(tokens[:, None])
         logits: torch.Tensor = self.step(state)
         state.seek(state.length + 1)
         return logits
+
+    def extend(self, tokens: torch.Tensor, width: int) -> torch.Tensor:
+        """Advance a single row by `tokens` [1, n], n at most `width`, at once. Give the logits after each of them."""
+        state = self._with_room_for(count := tokens.shape[1])
+        if check_drafts := getattr(self.step, "check_drafts", None):
+            logits: torch.Tensor = check_drafts(state, tokens, width)
+        else:
+            cache = cache_view(state, state.length, state.length + count)
+            logits = self.forward.span(tokens, state.length, state.pads, state.padded, cache, count)[0].float()
+        state.seek(state.length + count)
+        return logits
+
+    def rewind(self, length: int) -> None:
+        state = self._with_room_for(0)
+        if not getattr(self.step, "skips_dead_entries", False):
+            torch._foreach_zero_([buffer[:, :, length : state.length] for buffer in (*state.keys, *state.values)])
+        state.seek(length)
 
     def release(self, everything: bool) -> None:
         if self.state is not None and self.state.slot.is_cuda:
@@ -98,12 +111,12 @@ class StaticDecoder:
         headroom = max(GRANULE, HEADROOM_BYTES // self.layout.bytes_held(batch))
         return max(length + 1, min(self.final_length, length + headroom))
 
-    def _note_frequencies(self, state: State) -> None:
-        rotary = getattr(getattr(self.forward.model, "model", None), "rotary_emb", None)
-        if (frequencies := getattr(rotary, "inv_freq", None)) is not None:
-            if state.frequencies is None:
-                state.frequencies = torch.empty_like(frequencies, dtype=torch.float32)
-            state.frequencies.copy_(frequencies)
+    def _with_room_for(self, tokens: int) -> State:
+        state = self.state
+        assert state is not None
+        if state.length + tokens > state.slots:
+            state.grow(self._slots_for(state.batch, state.length + tokens - 1))
+        return state
 
 
 class PlainDecoder:

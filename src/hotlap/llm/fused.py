@@ -1,69 +1,118 @@
 """The `fused` step: five Triton kernels per layer over the model's own weights, replayed as one CUDA graph."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from hotlap.errors import Unsupported
-from hotlap.kernels.attention import attend
-from hotlap.kernels.embed import embed
+from hotlap.kernels.attention import Split, attend
+from hotlap.kernels.embed import embed, embed_span
 from hotlap.kernels.linear import linear
-from hotlap.kernels.settings import INTERPRETED, Card, Settings, split_for, tile_for
+from hotlap.kernels.search import first_of
+from hotlap.kernels.settings import INTERPRETED, Card, Options, Settings, split_for_drafts, splits_for, tiles_for
+from hotlap.kernels.span_attention import attend_span
 from hotlap.llm.architectures import Weights, read_weights
 from hotlap.llm.state import State
 from hotlap.llm.steps import Replaying
 
 
-class FusedStep(Replaying):
+class FusedBase(Replaying):
+    skips_dead_entries = True  # It never reads the cache outside the tokens that it attends to.
+
     def __init__(self, weights: Weights, card: Card) -> None:
         self.weights, self.card = weights, card
 
-    @classmethod
-    def of(cls, model: Any) -> "FusedStep":
-        if model.device.type != ("cpu" if INTERPRETED else "cuda") or torch.version.hip:
-            raise Unsupported("it needs an NVIDIA GPU")
-        weights, card = read_weights(model), Card.of(model.device)
-        if not INTERPRETED and card.capability < 80:
-            raise Unsupported("it needs an Ampere or newer GPU")
-        if model.dtype not in (torch.float16, torch.float32, *(() if INTERPRETED else (torch.bfloat16,))):
-            raise Unsupported(f"it does not compute in {model.dtype}")
-        return cls(weights, card)
+    def run_blocks(
+        self, state: State, hidden: torch.Tensor, project: Callable[..., None], attention: Callable[..., None]
+    ) -> None:
+        """Take `hidden` [tokens, size] through all layers, in place."""
+        first = self.weights.blocks[0]
+        qkv = hidden.new_empty(len(hidden), sum(len(part.weight) for part in first.qkv))
+        attended = hidden.new_empty(len(hidden), first.out[0].weight.shape[1])
+        inner = hidden.new_empty(len(hidden), first.down[0].weight.shape[1])
+        for block, keys, values in zip(self.weights.blocks, state.keys, state.values, strict=True):
+            project("qkv", hidden, block.qkv, qkv, norm=block.attention_norm)
+            attention(
+                qkv, keys=keys, values=values, slot=state.slot, pads=state.pads, out=attended,
+                scale=block.scale, window=block.window, norms=block.head_norms, overlap=self.card.overlap,
+            )  # fmt: skip
+            project("out", attended, block.out, hidden, residual=True)
+            project("gate_up", hidden, block.gate_up, inner, norm=block.mlp_norm, gated=True)
+            project("down", inner, block.down, hidden, residual=True)
+
+    def begin_span(self, state: State, inputs: torch.Tensor, split: Split) -> tuple[torch.Tensor, Callable[..., None]]:
+        """The `hidden` and `attention` for `inputs` at `state.slot`, of which each row's first `state.count` count."""
+        assert state.frequencies is not None
+        hidden, rotation = embed_span(
+            inputs, self.weights.embedding, state.slot, state.pads, state.frequencies, self.weights.rope_scaling
+        )
+        return hidden, functools.partial(attend_span, rotation=rotation, count=state.count, split=split)
+
+
+def weights_and_card(model: Any) -> tuple[Weights, Card]:
+    if model.device.type != ("cpu" if INTERPRETED else "cuda") or torch.version.hip:
+        raise Unsupported("it needs an NVIDIA GPU")
+    weights, card = read_weights(model), Card.of(model.device)
+    if not INTERPRETED and card.capability < 80:
+        raise Unsupported("it needs an Ampere or newer GPU")
+    if model.dtype not in (torch.float16, torch.float32, *(() if INTERPRETED else (torch.bfloat16,))):
+        raise Unsupported(f"it does not compute in {model.dtype}")
+    return weights, card
+
+
+class FusedStep(FusedBase):
+    def __init__(self, weights: Weights, card: Card) -> None:
+        super().__init__(weights, card)
+        self.searched: dict[int, Settings] = {}  # by batch size
 
     def __call__(self, state: State) -> torch.Tensor:
-        return self.replay(state, functools.partial(self.launch, state)) if state.slot.is_cuda else self.launch(state)
+        return self.replay(state, functools.partial(self.launch, state))
 
-    def settings(self, state: State) -> Settings:
-        block, batch = self.weights.blocks[0], state.batch
-        return Settings(
-            qkv=tile_for(self.card, batch, block.qkv),
-            attention=split_for(self.card, state.keys[0]),
-            out=tile_for(self.card, batch, block.out),
-            gate_up=tile_for(self.card, batch, block.gate_up, gated=True),
-            down=tile_for(self.card, batch, block.down),
-            head=tile_for(self.card, batch, self.weights.head),
-        )
+    def check_drafts(self, state: State, tokens: torch.Tensor, width: int) -> torch.Tensor:
+        """The logits [n, vocabulary] after each of one row's `tokens` [1, n]. One graph serves every n to `width`."""
+        padded = state.stage(tokens, width)
+        return self.replay(state, functools.partial(self.launch_span, state, padded), width)[: tokens.shape[1]]
+
+    def options(self, batch: int, keys: torch.Tensor) -> Options:
+        block, tiles = self.weights.blocks[0], functools.partial(tiles_for, self.card, batch)
+        return {
+            "attention": splits_for(self.card, batch, keys),
+            "out": tiles(block.out),
+            "qkv": tiles(block.qkv),
+            "gate_up": tiles(block.gate_up, gated=True),
+            "down": tiles(block.down),
+            "head": tiles(self.weights.head),
+        }
+
+    def settings(self, batch: int, keys: torch.Tensor) -> Settings:
+        """Batches of 2 to 16 rows run the same matrix kernels, so a search at one of them serves the others."""
+        settings = first_of(self.options(batch, keys))
+        if alike := [size for size in self.searched if min(size, batch) > 1 and max(size, batch) <= 16]:
+            settings |= self.searched[max(alike)] | {"attention": settings["attention"]}
+        return self.searched.get(batch, settings)
 
     def launch(self, state: State, settings: Settings | None = None) -> torch.Tensor:
-        weights, first, settings = self.weights, self.weights.blocks[0], settings or self.settings(state)
-        project = functools.partial(linear, overlap=self.card.overlap)
+        weights, settings = self.weights, settings or self.settings(state.batch, state.keys[0])
         assert state.frequencies is not None
         hidden, rotation = embed(
             state.tokens, weights.embedding, state.slot, state.pads, state.frequencies, weights.rope_scaling
         )
-        qkv = hidden.new_empty(state.batch, sum(len(part.weight) for part in first.qkv))
-        attended = hidden.new_empty(state.batch, first.out[0].weight.shape[1])
-        inner = hidden.new_empty(state.batch, first.down[0].weight.shape[1])
-        logits = hidden.new_empty(state.batch, len(weights.head[0].weight), dtype=torch.float32)
+        attention = functools.partial(attend, rotation=rotation, arrived=state.counters, split=settings["attention"])
+        return self._logits(state, hidden, attention, settings)
 
-        for block, keys, values in zip(weights.blocks, state.keys, state.values, strict=True):
-            project(hidden, block.qkv, qkv, settings.qkv, norm=block.attention_norm)
-            attend(
-                qkv, rotation, keys, values, state.slot, state.pads, state.counters, attended, settings.attention,
-                scale=block.scale, window=block.window, norms=block.head_norms, overlap=self.card.overlap,
-            )  # fmt: skip
-            project(attended, block.out, hidden, settings.out, residual=True)
-            project(hidden, block.gate_up, inner, settings.gate_up, norm=block.mlp_norm, gated=True)
-            project(inner, block.down, hidden, settings.down, residual=True)
-        project(hidden, weights.head, logits, settings.head, norm=weights.norm)
+    def launch_span(self, state: State, tokens: torch.Tensor) -> torch.Tensor:
+        hidden, attention = self.begin_span(state, tokens, split_for_drafts(self.card, state.keys[0]))
+        return self._logits(state, hidden, attention, self.settings(len(hidden), state.keys[0]))
+
+    def _logits(
+        self, state: State, hidden: torch.Tensor, attention: Callable[..., None], settings: Settings
+    ) -> torch.Tensor:
+        def project(role: str, *arguments: Any, **options: Any) -> None:
+            linear(*arguments, tile=settings[role], overlap=self.card.overlap, **options)
+
+        self.run_blocks(state, hidden, project, attention)
+        logits = hidden.new_empty(len(hidden), len(self.weights.head[0].weight), dtype=torch.float32)
+        project("head", hidden, self.weights.head, logits, norm=self.weights.norm)
         return logits

@@ -5,37 +5,25 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from hotlap.errors import Unsupported, describe
+from hotlap.errors import Unsupported
 from hotlap.graphs.record import named_arguments
 from hotlap.llm import compat
 from hotlap.llm.cache import copy_out
-from hotlap.llm.condition import Condition, examine
 from hotlap.llm.decoders import Decoder, StaticDecoder
+from hotlap.llm.lookup import LookupDecoder
 from hotlap.llm.loop import decode
 from hotlap.llm.mode import inference
-from hotlap.llm.request import CALLBACKS, check_tokens, length_limit, read_prompt, read_rules, screen
-from hotlap.llm.stock import Transcript
+from hotlap.llm.plan import Plan
+from hotlap.llm.request import CALLBACKS, check_tokens, length_limit, read_lookup, read_prompt, read_rules, screen
 from hotlap.tuning.attach import Override
 from hotlap.tuning.report import Findings
 
 RUNS_AHEAD_ON = ("cuda",)
 STALL_SECONDS = 5.0
-
-
-@dataclass
-class Plan:
-    """The winner of tuning."""
-
-    decoder: Decoder
-    rebuild: Callable[[], Decoder]
-    condition: Condition
-    batch_sizes: tuple[int, ...]
-    refused: tuple[Condition, str] | None = None  # the last change that it could not follow, and why
 
 
 class TunedGenerate(Override):
@@ -75,7 +63,7 @@ class TunedGenerate(Override):
         turn.callback(self.lock.release)
         if self.running:
             raise Unsupported("generate() was called from inside another call of it")
-        self._follow_changes(plan)
+        plan.follow_changes()
         # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
         return self.original(**forwarded, custom_generate=functools.partial(self._accept, plan, arguments))  # type: ignore[no-any-return]
 
@@ -87,25 +75,6 @@ class TunedGenerate(Override):
                 return
             if before == (self.findings.tuned_calls, plan.decoder.length):
                 raise Unsupported("another thread's call had stalled")
-
-    def _follow_changes(self, plan: Plan) -> None:
-        model = self.owner
-        condition = examine(model, tuned=True)
-        if condition == plan.condition:
-            return
-        if condition.verified != plan.condition.verified:
-            plan.decoder.release(everything=True)
-            raise Unsupported("the model's device, dtype or layers have changed: call hotlap.tune again")
-        if plan.refused and plan.refused[0] == condition:
-            raise Unsupported(plan.refused[1])
-        try:
-            decoder = plan.rebuild()
-            if condition.adapters != plan.condition.adapters:
-                _verify(model, decoder, plan.batch_sizes)
-        except Unsupported as reason:
-            plan.refused = condition, f"the winner cannot run the model as it is now ({reason}): call hotlap.tune again"
-            raise Unsupported(plan.refused[1]) from None
-        plan.decoder, plan.condition = decoder, condition
 
     def _accept(
         self,
@@ -129,8 +98,15 @@ class TunedGenerate(Override):
         wants_cache = generation_config.return_dict_in_generate or compat.cache_in(arguments) is not None
         if not static and (wants_cache or prompt.inputs.dim() != 2):
             raise Unsupported('the call uses a cache or embeddings, which needs tuning with cache="static"')
+        drafting = None
+        if lookup := read_lookup(model, prompt, generation_config):
+            if not isinstance(decoder, StaticDecoder):
+                raise Unsupported('the call asks for prompt lookup, which needs tuning with cache="static"')
+            plan.verify_drafts(1 + lookup.drafts)
+            drafting = LookupDecoder(decoder, input_ids, lookup)
         # A callback must not see a step that the stock loop would not have taken.
         run_ahead = input_ids.device.type in RUNS_AHEAD_ON and not any(arguments.get(name) for name in CALLBACKS)
+        run_ahead &= drafting is None
         rules = read_rules(model, prompt, generation_config, logits_processor, stopping_criteria, streamer, run_ahead)
         cache = compat.cache_in(prepared) if wants_cache else None
 
@@ -139,7 +115,9 @@ class TunedGenerate(Override):
                 if streamer is not None:
                     streamer.put(input_ids.cpu())
                 start, end = prompt.start, prompt.end
-                out = decode(decoder, prompt, input_ids, rules)
+                out = decode(drafting or decoder, prompt, input_ids, rules)
+                if drafting:
+                    self.findings.count_drafts(drafting.tally)
                 if cache is not None and isinstance(decoder, StaticDecoder) and decoder.state is not None:
                     copy_out(decoder.state, cache, start, end + out.ids.shape[1] - input_ids.shape[1] - 1)
                 if streamer is not None:
@@ -163,15 +141,3 @@ class TunedGenerate(Override):
         finally:
             self.running = False
         decoder.release(everything=False)
-
-
-def _verify(model: Any, decoder: Decoder, batch_sizes: tuple[int, ...]) -> None:
-    for batch in batch_sizes:
-        with inference(model.device):
-            transcript = Transcript.take(model, 16, [row % 16 for row in range(batch)], 4)
-            try:
-                _, problem = transcript.expectation(slice(None)).check(transcript.replay(decoder, slice(None)))
-            except Exception as error:
-                problem = describe(error)
-        if problem:
-            raise Unsupported(problem)

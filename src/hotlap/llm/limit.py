@@ -19,6 +19,6 @@ def weight_bytes(model: Any) -> int:
     return sum(read.values())
 
 
-def fastest_step(model: Any, layout: Layout, batch: int, context: int) -> float:
-    """In seconds."""
-    return (weight_bytes(model) + batch * layout.bytes_read(context)) / read_bandwidth(model.device)
+def fastest_step(model: Any, layout: Layout, batch: int, context: int, weights: int | None = None) -> float:
+    """In seconds. `weights` are the bytes that a step reads, where they are not the model's own."""
+    return ((weights or weight_bytes(model)) + batch * layout.bytes_read(context)) / read_bandwidth(model.device)

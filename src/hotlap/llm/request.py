@@ -9,6 +9,7 @@ from transformers import MaxLengthCriteria, StoppingCriteriaList, StopStringCrit
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.llm import compat
 from hotlap.llm.decoders import Prompt
+from hotlap.llm.lookup import LONGEST_NGRAM, MOST_DRAFTS, USUAL_NGRAM, Lookup
 from hotlap.llm.loop import Rules
 from hotlap.llm.sampling import narrowed
 from hotlap.llm.state import is_plain
@@ -16,6 +17,7 @@ from hotlap.llm.state import is_plain
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 _OWN_ARGUMENTS = ("inputs", "generation_config", "streamer", "tokenizer", *CALLBACKS)
 _MODEL_ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", *compat.CACHE_NAMES)
+_OTHER_DRAFTS = ("assistant_early_exit", "use_mtp", "speculation_type")
 _STOCK_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size", "is_assistant")
 
 
@@ -30,7 +32,9 @@ def screen(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         del options["synced_gpus"]
     config, others = compat.resolve_config(model, arguments.get("generation_config"), options)
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
-    if mode not in ("greedy_search", "sample"):
+    if mode == "assisted_generation" and config.prompt_lookup_num_tokens is not None:
+        _screen_lookup(config, arguments)
+    elif mode not in ("greedy_search", "sample"):
         raise Unsupported(f"the call asks for {mode.replace('_', ' ')}")
     asked = [name for name in _STOCK_ONLY if getattr(config, name, None)]
     asked += [name for name, value in others.items() if value is not None and name not in _MODEL_ARGUMENTS]
@@ -52,6 +56,31 @@ def screen(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
         forwarded["stop_strings"] = None
     return forwarded
+
+
+def _screen_lookup(config: Any, arguments: dict[str, Any]) -> None:
+    drafts = config.prompt_lookup_num_tokens
+    if config.do_sample:
+        raise Unsupported("the call asks for prompt lookup with sampling")
+    if arguments.get("assistant_model") is not None or any(getattr(config, name, None) for name in _OTHER_DRAFTS):
+        raise Unsupported("the call asks for assisted generation")
+    sizes = (drafts, config.max_matching_ngram_size or 1)
+    if not config.use_cache or any(type(size) is not int or size < 1 for size in sizes):
+        raise Unsupported("the call asks for prompt lookup without a cache, or with sizes that are not positive")
+
+
+def read_lookup(model: Any, prompt: Prompt, config: Any) -> Lookup | None:
+    if config.prompt_lookup_num_tokens is None:
+        return None
+    if len(prompt.pads) > 1:
+        raise Unsupported("the call asks for prompt lookup on a batch")
+    switch = _rope_switch(model, prompt)
+    return Lookup(
+        drafts=min(config.prompt_lookup_num_tokens, MOST_DRAFTS),
+        ngram=min(config.max_matching_ngram_size or USUAL_NGRAM, LONGEST_NGRAM),
+        border=None if switch is None else switch - 1,
+        until=min(prompt.end + prompt.new_tokens - 1, compat.positions_of(model.config)),
+    )
 
 
 def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], given_mask: Any, max_length: int) -> Prompt:
@@ -111,7 +140,6 @@ def read_rules(
 ) -> Rules:
     max_length = length_limit(criteria)
     shift = prompt.end - (max_length - prompt.new_tokens)  # Embeddings take up slots, but are not among the ids.
-    positions = getattr(model.config, "max_position_embeddings", None) or max_length + shift
     pad = compat.pad_token(config) if any(hasattr(criterion, "eos_token_id") for criterion in criteria) else None
     return Rules(
         max_length=max_length,
@@ -121,7 +149,7 @@ def read_rules(
         pad=None if pad is None else int(pad),
         vocabulary=model.get_input_embeddings().weight.shape[0],
         # A step too many must not run past the end of a table of positions.
-        run_ahead_until=positions - shift if run_ahead else 0,
+        run_ahead_until=compat.positions_of(model.config) - shift if run_ahead else 0,
         restart_at=_rope_switch(model, prompt),
         streamer=streamer,
         keep_scores=bool(config.return_dict_in_generate and config.output_scores),

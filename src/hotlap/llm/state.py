@@ -64,6 +64,7 @@ class State:
         self.tokens = torch.zeros(batch, 1, dtype=torch.long, device=layout.device)
         self.pads = torch.zeros(batch, dtype=torch.long, device=layout.device)
         self.slot = torch.zeros(1, dtype=torch.long, device=layout.device)
+        self.count = torch.zeros(1, dtype=torch.long, device=layout.device)  # of real tokens in a padded span
         self.keys = [self._buffer(heads, size) for heads, size, _, _ in layout.layers]
         self.values = [self._buffer(heads, size) for _, _, heads, size in layout.layers]
         self.counters = torch.zeros(batch * layout.layers[0][0], dtype=torch.int32, device=layout.device)  # per head
@@ -82,6 +83,20 @@ class State:
     def seek(self, length: int) -> None:
         self.length = length
         self.slot.fill_(length)
+
+    def stage(self, tokens: torch.Tensor, width: int) -> torch.Tensor:
+        """Copy `tokens` [batch, n] to the start of a buffer [batch, width] that stays in place."""
+        if ("tokens", width) not in self.scratch:
+            self.scratch["tokens", width] = self.tokens.new_zeros(self.batch, width)
+        self.scratch["tokens", width][:, : tokens.shape[1]] = tokens
+        self.count.fill_(tokens.shape[1])
+        return self.scratch["tokens", width]
+
+    def note_frequencies(self, rotary: Any) -> None:
+        if (frequencies := getattr(rotary, "inv_freq", None)) is not None:
+            if self.frequencies is None:
+                self.frequencies = torch.empty_like(frequencies, dtype=torch.float32)
+            self.frequencies.copy_(frequencies)
 
     def grow(self, slots: int) -> None:
         """Move to larger buffers, one layer at a time, so that the cache is never held twice."""

@@ -1,4 +1,4 @@
-"""The decode step, `step(state)` to logits [batch, vocabulary], built from the model's own `forward`."""
+"""`prefill(state, inputs)` and `step(state)`, built from the model's own `forward`. Both give the next logits."""
 
 import functools
 
@@ -9,13 +9,26 @@ from hotlap.backends import Runner
 from hotlap.backends.capture import Captured, capture
 from hotlap.llm.cache import cache_view
 from hotlap.llm.forward import Forward
-from hotlap.llm.state import State, round_up
+from hotlap.llm.state import Layout, State, round_up
 
 
-class Step(nn.Module):
+class Prefill(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.call = Forward(model)
+
+    def forward(self, state: State, inputs: torch.Tensor) -> torch.Tensor:
+        """Store the keys and values of `inputs` from `state.slot` on, which stays where it is."""
+        cache = cache_view(state, state.length, state.length + inputs.shape[1])
+        logits = self.call.span(inputs, state.length, state.pads, state.padded, cache)
+        state.note_frequencies(getattr(getattr(self.call.model, "model", None), "rotary_emb", None))
+        return logits[:, 0].float()
+
+
+class Step(nn.Module):
+    def __init__(self, model: nn.Module, layout: Layout) -> None:
+        super().__init__()
+        self.call, self.layout = Forward(model), layout
 
     def forward(self, state: State, slots: torch.Tensor | None = None) -> torch.Tensor:
         """With `slots` (0, 1, ... up to at least the current one) no length is read on the host."""
@@ -39,6 +52,8 @@ class Replaying:
 
     def replay(self, state: State, function: Runner, key: object = None) -> torch.Tensor:
         """Replay `function`, which is captured the first time that `key` comes up for `state`."""
+        if not state.slot.is_cuda:
+            return function()  # type: ignore[no-any-return]
         if (self, key) not in state.replays:
             state.replays[self, key] = capture(function, share_with=self.first)
             self.first = self.first or state.replays[self, key]

@@ -1,8 +1,9 @@
 """Runs the untouched model: to record its graphs, and for the outputs that candidates are held to."""
 
+import contextlib
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from hotlap.errors import Unsupported
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
 from hotlap.llm import compat
-from hotlap.llm.decoders import Decoder, Prompt
+from hotlap.llm.decoders import Decoder, Prompt, StaticDecoder
 from hotlap.llm.forward import Forward
 from hotlap.llm.state import Layout
 from hotlap.tuning.reference import reference_dtype, upcast
@@ -24,6 +25,7 @@ GREEDY = {
     "max_time": None, "exponential_decay_length_penalty": None,
     "prompt_lookup_num_tokens": None, "max_length": None,
 }  # fmt: skip
+PREFILL, DECODE = slice(0, 1), slice(1, None)  # a transcript's steps
 
 
 def random_prompt(model: Any, length: int, pads: Sequence[int], seed: int = 0) -> dict[str, torch.Tensor]:
@@ -55,14 +57,10 @@ def record_graphs(model: Any, cache: str, batch_sizes: Sequence[int]) -> list[Gr
         for index, batch in enumerate([*batch_sizes] * (2 if len(batch_sizes) == 1 else 1)):
             compat.forget_static_cache_length(model)
             length = 5 + index
-            new_tokens = min(20 if options["use_cache"] else 2, positions_of(model) - length)
+            new_tokens = min(20 if options["use_cache"] else 2, compat.positions_of(model.config) - length)
             _generate(model, random_prompt(model, length, [0] * batch), new_tokens, **options)
     compat.forget_static_cache_length(model)
     return graphs
-
-
-def positions_of(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
 def layout_of(model: Any) -> Layout:
@@ -100,6 +98,25 @@ class Transcript:
                 reference = Forward(model).span(ids[:, :-1], 0, left, any(pads), None, keep=steps)
         return cls(Prompt(inputs["input_ids"], tuple(pads), steps), ids[:, length:], logits, reference)
 
+    def continued_by(self, model: Any, twin: Any) -> "Transcript":
+        """The logits for the same tokens, where `model` reads the prompt and `twin` everything after it."""
+        ids, pads = self.prompt.inputs, torch.tensor(self.prompt.pads, device=model.device)
+        pieces = [(model, ids, 0, 1), (twin, self.tokens[:, :-1], ids.shape[1], self.tokens.shape[1] - 1)]
+
+        def logits(dtype: torch.dtype | None) -> torch.Tensor:
+            cache, found = DynamicCache(config=model.config), []
+            for reader, inputs, start, keep in pieces:
+                with upcast(reader, dtype) if dtype else contextlib.nullcontext():
+                    found.append(Forward(reader).span(inputs, start, pads, any(self.prompt.pads), cache, keep))
+            return torch.cat(found, 1)
+
+        reference = None if self.reference is None else logits(self.reference.dtype)
+        return replace(self, logits=logits(None).float(), reference=reference)
+
+    @property
+    def best_logits(self) -> torch.Tensor:
+        return self.logits if self.reference is None else self.reference
+
     def expectation(self, steps: slice) -> Expectation:
         if self.reference is None:
             return Expectation.exact(self.logits[:, steps], same_argmax=True)
@@ -110,3 +127,8 @@ class Transcript:
         logits = [decoder.start(self.prompt).clone()]
         logits += [decoder.advance(tokens).clone() for tokens in self.tokens[:, : steps.stop].T[:-1]]
         return torch.stack(logits, 1)[:, steps]
+
+    def replay_as_span(self, decoder: StaticDecoder, width: int) -> torch.Tensor:
+        """A single row's `DECODE` logits, from one step over all of its tokens."""
+        decoder.start(self.prompt)
+        return decoder.extend(self.tokens[:, :-1], width)[None].clone()

@@ -2,44 +2,37 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from transformers import GenerationMixin
 
-from hotlap.backends import Backend, Runner
+from hotlap.backends import Backend
 from hotlap.backends.eager import Eager
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.graphs.graph import Graph
-from hotlap.llm.backends import step_backends
+from hotlap.llm import earlier
+from hotlap.llm.backends import PREFILL_BACKENDS, Fused, step_backends
 from hotlap.llm.condition import examine
-from hotlap.llm.decoders import Decoder, PlainDecoder, Prompt, StaticDecoder
-from hotlap.llm.forward import Forward
-from hotlap.llm.generate import Plan, TunedGenerate
-from hotlap.llm.limit import fastest_step
+from hotlap.llm.generate import TunedGenerate
 from hotlap.llm.mode import inference
-from hotlap.llm.state import Layout
-from hotlap.llm.steps import Step
-from hotlap.llm.stock import Transcript, layout_of, positions_of, random_prompt, record_graphs
+from hotlap.llm.plan import Parts, Plan, Winner
+from hotlap.llm.quantize import check_format
+from hotlap.llm.stock import record_graphs
+from hotlap.llm.trials import Trials, timing_prompt
 from hotlap.tuning.reference import evaluating
 from hotlap.tuning.report import Choice, Findings
-from hotlap.tuning.search import Case, Trial, search
+from hotlap.tuning.search import Trial, build_and_verify, search
 from hotlap.tuning.strategy import HIGHEST_THROUGHPUT, Strategies, Strategy
-from hotlap.tuning.throughput import batch_sizes_to_try
-from hotlap.tuning.verify import TRUSTED_STOCK_ERROR
 
 log = logging.getLogger("hotlap")
 
 CACHES = ("static", "dynamic", "no_cache")
-STEPS = 8  # verified per case
-PROMPT_TOKENS = 128
 WARM_UP_TOKENS = 8
 BATCH_SIZES = (1, 2)
-PREFILL, DECODE = slice(0, 1), slice(1, None)
 
 
 def is_causal_lm(model: Any) -> bool:
@@ -47,27 +40,39 @@ def is_causal_lm(model: Any) -> bool:
 
 
 def tune_language_model(
-    model: Any, *, cache: str, batch_sizes: Sequence[int] | None, backends: Sequence[Any] | None, strategies: Strategies
+    model: Any,
+    *,
+    cache: str,
+    batch_sizes: Sequence[int] | None,
+    backends: Sequence[Any] | None,
+    strategies: Strategies,
+    quantize: str | None = None,
 ) -> TunedGenerate:
+    check_format(quantize)
     if cache not in CACHES:
         raise HotlapError(f"unknown cache {cache!r}: choose from {', '.join(CACHES)}")
     if unknown := set(strategies.keys) - {"decode"}:
         raise HotlapError(f'strategy names {min(unknown)!r}, but a language model has a choice only for "decode"')
-    strategy = strategies.choose("decode")
+    strategy, findings, start = strategies.choose("decode"), Findings(type(model).__name__), time.perf_counter()
     candidates = step_backends(backends if strategy.backend is None else [strategy.backend])
     if cache != "static":
-        if strategy.backend not in (None, "eager"):
-            raise HotlapError(f'backend {strategy.backend!r} needs cache="static"')
+        if quantize or strategy.backend not in (None, "eager"):
+            asked = "quantize" if quantize else f"backend {strategy.backend!r}"
+            raise HotlapError(f'{asked} needs cache="static"')
         candidates = [Eager()]
 
-    findings, start = Findings(type(model).__name__), time.perf_counter()
     plan: Plan | str
     try:
         with _tuning_mode(model, findings.notes):
-            plan = _plan(model, findings, cache, batch_sizes, candidates, strategy)
+            examine(model)
+            with _stock_must_work():
+                parts = Parts(model, cache, quantize)
+            plan = _plan(parts, findings, batch_sizes, candidates, strategy)
     except Unsupported as reason:
         if strategy.backend is not None:
             raise HotlapError(f"backend {strategy.backend!r} cannot run this model: {reason}") from None
+        if quantize:
+            raise HotlapError(f"this model cannot be quantised, because {reason}: leave `quantize` out") from None
         plan = str(reason)
         findings.notes.append(f"generate() runs the original code, because {reason}.")
         log.warning("hotlap cannot speed this model up: %s", reason)
@@ -75,16 +80,22 @@ def tune_language_model(
     return TunedGenerate(model, findings, plan)
 
 
-def build_unverified(model: Any, cache: str, batch_sizes: Sequence[int], winner: str) -> Plan:
+def build_unverified(
+    model: Any, cache: str, batch_sizes: Sequence[int], quantize: str | None, prefill: str, step: str
+) -> Plan:
     """The plan of an earlier search on this model and machine, warmed up."""
     with _tuning_mode(model, []):
         examine(model)
-        backend, graph = step_backends([winner])[-1], Graph("decode")
-        decoder_for = _decoders(model, layout_of(model), cache)
-        plan = _plan_of(model, backend, graph, backend.build(Step(model), graph), decoder_for, batch_sizes)
+        parts = Parts(model, cache, quantize)
+        first, second = (step_backends([name])[-1] for name in (prefill, step))
+        plan = Plan(
+            parts,
+            Winner(first, first.build(parts.prefill, Graph("prefill"))),
+            Winner(second, second.build(parts.step, Graph("decode"))),
+            batch_sizes,
+        )
         for batch in batch_sizes:
-            prompt = _prompt(model, batch, min(WARM_UP_TOKENS, _prompt_tokens(model)))
-            plan.decoder.advance(plan.decoder.start(prompt).argmax(-1))
+            plan.decoder.advance(plan.decoder.start(timing_prompt(model, batch, WARM_UP_TOKENS)).argmax(-1))
         plan.decoder.release(everything=True)
     return plan
 
@@ -93,81 +104,6 @@ def build_unverified(model: Any, cache: str, batch_sizes: Sequence[int], winner:
 def _tuning_mode(model: Any, notes: list[str]) -> Iterator[None]:
     with evaluating([model], notes), inference(model.device), torch.autocast(model.device.type, enabled=False):
         yield
-
-
-def _decoders(model: Any, layout: Layout, cache: str) -> Callable[[Runner], Decoder]:
-    if cache == "static":
-        return functools.partial(StaticDecoder, Forward(model), layout)
-    return lambda _: PlainDecoder(Forward(model), use_cache=cache == "dynamic")
-
-
-def _prompt(model: Any, batch: int, length: int) -> Prompt:
-    return Prompt(random_prompt(model, length, [0] * batch)["input_ids"], (0,) * batch, 1)
-
-
-def _plan(
-    model: Any,
-    findings: Findings,
-    cache: str,
-    asked_sizes: Sequence[int] | None,
-    backends: list[Backend],
-    strategy: Strategy,
-) -> Plan:
-    batch_sizes = tuple(asked_sizes or BATCH_SIZES)
-    examine(model)
-    log.info("recording the stock generate()")
-    with _stock_must_work():
-        layout = layout_of(model)
-        graphs = record_graphs(model, cache, batch_sizes)
-        transcripts = dict(_transcripts(model, layout, batch_sizes))
-    step, decoder_for = Step(model), _decoders(model, layout, cache)
-
-    def trial(steps: slice, timed: Callable[[Runner], object], fastest: float | None = None) -> Trial:
-        cases = [
-            Case(name, functools.partial(_replay, transcript, steps, decoder_for), transcript.expectation(steps))
-            for name, transcript in transcripts.items()
-        ]
-        return Trial(cases, timed, model.device, fastest)
-
-    batch, length = batch_sizes[0], _prompt_tokens(model)
-    prompt = _prompt(model, batch, length)
-    timing = decoder_for(step.forward)
-    prefill, _ = search(step, _graph(graphs, "prefill"), [Eager()], trial(PREFILL, lambda _: timing.start(prompt)))
-    findings.choices.append(prefill)
-    _winner(prefill)
-
-    decoding = trial(DECODE, _repeatable_step(timing, prompt), fastest_step(model, layout, batch, length))
-    if strategy.name == HIGHEST_THROUGHPUT:
-
-        def at_batch(size: int) -> Callable[[Runner], object]:
-            return _repeatable_step(decoder_for(step.forward), _prompt(model, size, length))
-
-        sizes = asked_sizes or batch_sizes_to_try(at_batch, step.forward, model.device, strategy)
-        decoding = dataclasses.replace(decoding, at_batch=at_batch, batch_sizes=sizes)
-    choice, runner = search(step, _graph(graphs, "decode"), backends, decoding, strategy)
-    findings.choices += [choice, *(Choice(graph) for graph in graphs if graph.name not in ("prefill", "decode"))]
-    backend = next(backend for backend in backends if backend.name == _winner(choice))
-    assert runner is not None
-
-    worst = max(case.expectation.stock_error or 0 for case in decoding.cases)
-    if worst > TRUSTED_STOCK_ERROR:
-        findings.notes.append(
-            f"In {model.dtype} the stock model is itself {worst:.1%} off its reference, so the check is a loose one."
-        )
-    return _plan_of(model, backend, choice.graph, runner, decoder_for, batch_sizes)
-
-
-def _plan_of(
-    model: Any,
-    backend: Backend,
-    graph: Graph,
-    runner: Runner,
-    decoder_for: Callable[[Runner], Decoder],
-    batch_sizes: Sequence[int],
-) -> Plan:
-    # A compiled step takes the weights as they are at each call. Only a fused one holds on to them.
-    rebuilt = (lambda: backend.build(Step(model), graph)) if backend.name == "fused" else (lambda: runner)
-    return Plan(decoder_for(runner), lambda: decoder_for(rebuilt()), examine(model), tuple(batch_sizes))
 
 
 @contextlib.contextmanager
@@ -181,45 +117,61 @@ def _stock_must_work() -> Iterator[None]:
         raise Unsupported(f"the stock model failed while it was recorded ({describe(error)})") from error
 
 
-def _graph(graphs: list[Graph], name: str) -> Graph:
-    """Without a cache, a decode step is one more prefill."""
-    return next((graph for graph in graphs if graph.name == name), Graph(name, graphs[0].calls))
+def _plan(
+    parts: Parts, findings: Findings, asked_sizes: Sequence[int] | None, backends: list[Backend], strategy: Strategy
+) -> Plan:
+    batch_sizes = tuple(asked_sizes or BATCH_SIZES)
+    log.info("recording the stock generate()")
+    with _stock_must_work():
+        trials = Trials(parts, batch_sizes)
+    findings.notes += trials.notes()
+    findings.quantization = trials.quantization()
+    for backend in backends:
+        if isinstance(backend, Fused) and not strategy.out_of_time:
+            backend.to_search = list(batch_sizes)
+
+    memo = earlier.memo_for(parts, asked_sizes, backends, strategy)
+    if (choices := earlier.recall(memo)) and (plan := _verified_again(parts, trials, choices, backends)):
+        findings.notes.append(f"The winners were verified again. The timings are an earlier run's, from {memo.path}.")
+    else:
+        choices, plan = _searched(parts, trials, asked_sizes, backends, strategy)
+        earlier.remember(memo, choices)
+    findings.choices += choices
+    return plan
 
 
-def _winner(choice: Choice) -> str:
-    if choice.winner is None:
-        raise Unsupported(f"no candidate passed for {choice.graph.name} ({choice.candidates['eager'].reason})")
-    return choice.winner
+def _searched(
+    parts: Parts, trials: Trials, asked_sizes: Sequence[int] | None, backends: list[Backend], strategy: Strategy
+) -> tuple[list[Choice], Plan]:
+    with _stock_must_work():
+        graphs = record_graphs(parts.model, parts.cache, trials.batch_sizes)
+
+    def choose(name: str, module: Any, among: list[Backend], trial: Trial, how: Strategy) -> tuple[Choice, Winner]:
+        # Without a cache, a decode step is one more prefill.
+        graph = next((graph for graph in graphs if graph.name == name), Graph(name, graphs[0].calls))
+        choice, runner = search(module, graph, among, trial, how)
+        if runner is None:
+            raise Unsupported(f"no candidate passed for {name} ({choice.candidates['eager'].reason})")
+        return choice, Winner(next(backend for backend in among if backend.name == choice.winner), runner)
+
+    able = [backend for backend in backends if backend.name in PREFILL_BACKENDS]
+    how = Strategy(deadline=strategy.deadline, preferred=strategy.backend)
+    first, prefill = choose("prefill", parts.prefill, able, trials.prefill(), how)
+    decoding = trials.decode(prefill.runner)
+    if strategy.name == HIGHEST_THROUGHPUT:
+        decoding = trials.with_batch_sizes(decoding, prefill.runner, asked_sizes, strategy)
+    second, step = choose("decode", parts.step, backends, decoding, strategy)
+    others = [Choice(graph) for graph in graphs if graph.name not in ("prefill", "decode")]
+    return [first, second, *others], Plan(parts, prefill, step, trials.batch_sizes)
 
 
-def _replay(transcript: Transcript, steps: slice, decoder_for: Callable[[Runner], Decoder], runner: Runner) -> object:
-    return transcript.replay(decoder_for(runner), steps)
+def _verified_again(parts: Parts, trials: Trials, choices: list[Choice], backends: list[Backend]) -> Plan | None:
+    def again(choice: Choice, module: Any, trial: Trial) -> Winner | None:
+        backend = next(backend for backend in backends if backend.name == choice.winner)
+        candidate = choice.candidates[backend.name] = dataclasses.replace(choice.candidates[backend.name], error=None)
+        runner = build_and_verify(module, choice.graph, backend, trial, candidate)
+        return None if runner is None else Winner(backend, runner)
 
-
-def _prompt_tokens(model: Any) -> int:
-    # Past this length Phi-3's stock generate() loses its context, and is no reference.
-    positions = min(positions_of(model), getattr(model.config, "original_max_position_embeddings", None) or 2**31)
-    return max(1, min(PROMPT_TOKENS, positions - STEPS))
-
-
-def _transcripts(model: Any, layout: Layout, batch_sizes: Sequence[int]) -> Iterator[tuple[str, Transcript]]:
-    length = _prompt_tokens(model)
-    for batch in batch_sizes:
-        pads = [row * length // batch for row in range(batch)]
-        yield f"batch {batch}", Transcript.take(model, length, pads, STEPS)
-
-    window = min(filter(None, layout.windows), default=0)
-    on_gpu = model.device.type == "cuda"
-    affordable = window <= 4096 and 8 * layout.bytes_held(window) < torch.cuda.mem_get_info()[0] if on_gpu else False
-    past = window + window // 8
-    if length < past < positions_of(model) - STEPS and (affordable or window <= 256) and 1 in batch_sizes:
-        yield "past the sliding window", Transcript.take(model, past, [0], STEPS)
-
-
-def _repeatable_step(decoder: Decoder, prompt: Prompt) -> Callable[[Runner], object]:
-    decoder.start(prompt)
-    if isinstance(decoder, StaticDecoder):
-        state = decoder.state
-        return lambda runner: runner(state)
-    assert isinstance(decoder, PlainDecoder)
-    return lambda _: decoder.fork().advance(prompt.inputs[:, 0])
+    prefill = again(choices[0], parts.prefill, trials.prefill())
+    step = prefill and again(choices[1], parts.step, trials.decode(prefill.runner))
+    return Plan(parts, prefill, step, trials.batch_sizes) if prefill and step else None

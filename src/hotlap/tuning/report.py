@@ -94,15 +94,23 @@ class Findings:
     fallbacks: Counter[str] = field(default_factory=Counter)
     lock: threading.Lock = field(default_factory=threading.Lock)
     load_seconds: float | None = None
+    quantization: dict[str, Any] | None = None
+    drafts: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Findings":
         choices = [Choice.from_dict(graph) for graph in data["graphs"]]
-        return cls(data["target"], choices, list(data["notes"]), data["tuning_seconds"])
+        return cls(
+            data["target"], choices, list(data["notes"]), data["tuning_seconds"], quantization=data.get("quantization")
+        )
 
     def count_tuned(self) -> None:
         with self.lock:
             self.tuned_calls += 1
+
+    def count_drafts(self, tally: Counter[str]) -> None:
+        with self.lock:
+            self.drafts.update(tally)
 
     def count_fallback(self, reason: str) -> None:
         with self.lock:
@@ -123,13 +131,15 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         findings = self._findings
         with findings.lock:
-            tuned, reasons = findings.tuned_calls, dict(findings.fallbacks)
+            tuned, reasons, drafts = findings.tuned_calls, dict(findings.fallbacks), dict(findings.drafts)
         return {
             "version": 1,
             "target": findings.target,
             "tuning_seconds": findings.seconds,
             "load_seconds": findings.load_seconds,
             "graphs": [choice.to_dict() for choice in findings.choices],
+            "quantization": findings.quantization and dict(findings.quantization),
+            "prompt_lookup": drafts or None,
             "notes": list(findings.notes),
             "calls": {"tuned": tuned, "fallback": sum(reasons.values())},
             "fallback_reasons": reasons,

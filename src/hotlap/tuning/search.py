@@ -59,7 +59,7 @@ def search(
     timings: dict[str, Timing] = {}
     for backend in backends if strategy.name == FIRST_TO_WIN else sorted(backends, key=_is_slow):
         candidate = choice.candidates[backend.name] = Candidate(backend.name)
-        needed = backend.name in (baseline, strategy.backend)
+        needed = backend.name in (baseline, strategy.backend, strategy.preferred)
         if not needed and (reason := _reason_to_skip(backend, timings, baseline, trial, strategy)):
             candidate.status, candidate.reason = "skipped", reason
             continue
@@ -82,7 +82,9 @@ def search(
         return choice, None
     if strategy.name == HIGHEST_THROUGHPUT:
         timings = _time_per_row(choice, passed, trial, strategy) or timings
-    choice.winner = strategy.backend or _quickest(timings, baseline)
+    named = strategy.backend or strategy.preferred
+    choice.winner = named if named in passed else _quickest(timings, baseline)
+    assert choice.winner is not None
     choice.candidates[choice.winner].status = "won"
     return choice, passed[choice.winner]
 

@@ -19,6 +19,7 @@ class Strategy:
     name: str = LOWEST_LATENCY  # a goal, or a backend
     latency_budget: float = math.inf
     deadline: float = math.inf  # on the monotonic clock
+    preferred: str | None = None  # a backend that wins whatever its speed, if it passes
 
     @property
     def backend(self) -> str | None:

@@ -12,6 +12,10 @@ from rich.text import Text
 
 WIDE = 240  # A row stays on one line, for grep.
 _INDEX = re.compile(r"\[\d+\]")
+_QUANTIZATION = (
+    "Quantised to {format}: on random prompts the logits change by {logit_change:.2%}, "
+    "and the top token stays in {same_top_token:.0%} of the steps"
+)
 _EXTRAS: list[tuple[str, str, str, Any]] = [  # shown where they were measured
     ("Best Batch", "batch_size", "{}", 1),
     ("Rows/s", "throughput", "{:.1f}", 1),
@@ -73,9 +77,14 @@ def report_tables(report: dict[str, Any]) -> Group:
     for graph in report["graphs"]:
         parts += _graph_tables(graph)
     parts += [_candidates(graph) for graph in report["graphs"]]
-    lines = [_verdict(graph) for graph in report["graphs"]] + [f"Note: {note}" for note in report["notes"]]
+    lines = [_verdict(graph) for graph in report["graphs"]]
+    if found := report.get("quantization"):
+        lines.append(_QUANTIZATION.format(**found))
+    lines += [f"Note: {note}" for note in report["notes"]]
     lines.append("Calls since tuning: {tuned} tuned, {fallback} through the original code".format(**report["calls"]))
     lines += [f"  {count} x {reason}" for reason, count in report["fallback_reasons"].items()]
+    if found := report.get("prompt_lookup"):
+        lines.append("Prompt lookup: {accepted} of {drafted} drafts were right, in {steps} steps".format(**found))
     return Group(*parts, Text("\n".join(lines)))
 
 

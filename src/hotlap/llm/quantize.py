@@ -1,0 +1,89 @@
+"""A twin of a model whose linear layers hold one byte per weight. The model itself is left as it is.
+
+Both formats are torchao's weight-only ones: symmetric, with one scale for each output.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from hotlap.errors import HotlapError, Unsupported
+from hotlap.llm import compat
+
+FORMATS = {"int8": (torch.int8, 127.5), "fp8": (torch.float8_e4m3fn, 448.0)}  # with what the largest weight maps to
+CHUNK_ROWS = 4096
+WATCHED_VALUES = 64
+
+
+def check_format(name: object) -> None:
+    if name is not None and not (isinstance(name, str) and name in FORMATS):
+        raise HotlapError(f"quantize={name!r}: choose from {', '.join(FORMATS)}, or leave it out")
+
+
+class QuantizedLinear(nn.Module):
+    like: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, name: str) -> None:
+        super().__init__()
+        dtype, largest = FORMATS[name]
+        codes, scale = weight.new_empty(weight.shape, dtype=dtype), weight.new_empty(len(weight), dtype=torch.float32)
+        for start in range(0, len(weight), CHUNK_ROWS):
+            rows = slice(start, start + CHUNK_ROWS)
+            wide = weight[rows].detach().float()
+            scale[rows] = (wide.abs().amax(1) / largest).clamp(min=torch.finfo(torch.float32).tiny)
+            scaled = wide / scale[rows, None]
+            codes[rows] = (
+                scaled.clamp(-largest, largest) if dtype.is_floating_point else scaled.round().clamp(-128, 127)
+            )
+        self.codes, self.scale = nn.Parameter(codes, requires_grad=False), nn.Parameter(scale, requires_grad=False)
+        self.bias, self.training = bias, False
+        self.out_features, self.in_features = weight.shape
+        self.register_buffer("like", weight.new_empty(0))  # It follows the layer into a higher precision.
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return (self.codes.float() * self.scale[:, None]).to(self.like.dtype)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+class Quantized:
+    def __init__(self, model: Any, name: str) -> None:
+        self.name = name
+        self.sources: list[torch.Tensor] = []
+        self.twin: Any = self._twin_of(model)
+        if not self.sources:
+            raise Unsupported("the model has no linear layers to quantise")
+        self.samples = [weight.detach()[len(weight) // 2, :WATCHED_VALUES] for weight in self.sources]
+        self.seen = self._look()
+
+    @property
+    def is_stale(self) -> bool:
+        """PyTorch counts edits in place, but not those through `.data`, so a few values are compared too."""
+        versions, values = self._look()
+        return versions != self.seen[0] or not torch.equal(values, self.seen[1])
+
+    def _look(self) -> tuple[list[int], torch.Tensor]:
+        versions = [weight._version for weight in self.sources if not weight.is_inference()]
+        return versions, torch.cat(self.samples).view(torch.uint8)
+
+    def _twin_of(self, module: Any) -> Any:
+        """Whatever has no linear layer in it is shared."""
+        if type(module) in (nn.Linear, Conv1D) and module.weight.numel():
+            self.sources.append(module.weight)
+            weight = module.weight.T if type(module) is Conv1D else module.weight
+            return QuantizedLinear(weight, module.bias, self.name)
+        is_adapter = compat.adapter_state(module) is not None
+        children = {
+            name: child if child is None or (is_adapter and name != "base_layer") else self._twin_of(child)
+            for name, child in module._modules.items()
+        }
+        if all(child is module._modules[name] for name, child in children.items()):
+            return module
+        twin = copy.copy(module)
+        twin._modules = children
+        return twin
