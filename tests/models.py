@@ -74,6 +74,15 @@ def decode_graph(model):
     return next(graph for graph in hotlap.report(model).to_dict()["graphs"] if graph["name"] == "decode")
 
 
+def winners(model):
+    return [graph["winner"] for graph in hotlap.report(model).to_dict()["graphs"]]
+
+
+def logits_of(model, new_tokens=3, **options):
+    out = model.generate(**options, max_new_tokens=new_tokens, return_dict_in_generate=True, output_logits=True)
+    return torch.stack(out.logits, 1)
+
+
 def candidates(model):
     return {candidate["backend"]: candidate for candidate in decode_graph(model)["candidates"]}
 

@@ -1,6 +1,6 @@
 """Compiles the fused step of real shapes for a card that need not be there, and prints what each kernel needs.
 
-python -m tests.kernels.compile_for_card CAPABILITY PROCESSORS SHARED_MEMORY SHAPE:BATCH:DTYPE...
+python -m tests.kernels.compile_for_card CAPABILITY PROCESSORS SHARED_MEMORY SHAPE:BATCH:DTYPE[:FORMAT]...
 """
 
 import json
@@ -15,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 from hotlap.kernels.settings import Card
 from hotlap.llm.architectures import read_weights
 from hotlap.llm.fused import FusedStep
+from hotlap.llm.fused_prefill import FusedPrefill
+from hotlap.llm.quantize import Quantized
 from hotlap.llm.state import Layout, State
 
 
@@ -25,7 +27,8 @@ class AbsentCard:
         self.get_current_stream = lambda device: 0
 
 
-def compile_step(card, shape, batch, dtype):
+@torch.no_grad()
+def compile_step(card, shape, batch, dtype, quantize=None):
     config = AutoConfig.from_pretrained(Path(__file__).parents[2] / "benchmarks" / shape)
     config.num_hidden_layers = 1
     with torch.device("meta"):
@@ -37,7 +40,12 @@ def compile_step(card, shape, batch, dtype):
     kernels, run = [], triton.JITFunction.run
     triton.JITFunction.run = lambda self, *args, **kwargs: kernels.append(run(self, *args, **kwargs | {"warmup": True}))
     try:
-        FusedStep(read_weights(model), card).launch(state)
+        step = FusedStep(read_weights(Quantized(model, quantize).twin if quantize else model), card)
+        step.launch(state)
+        if batch == 1:
+            step.launch_span(state, state.stage(state.tokens, 5))
+        if not quantize:
+            FusedPrefill(read_weights(model), card, model.model.rotary_emb).launch(state, state.tokens)
     finally:
         triton.JITFunction.run = run
     return kernels
@@ -47,7 +55,7 @@ if __name__ == "__main__":
     card = Card(*map(int, sys.argv[1:4]))
     triton.runtime.driver.set_active(AbsentCard(card.capability))
     for job in sys.argv[4:]:
-        shape, batch, dtype = job.split(":")
-        for kernel in compile_step(card, shape, int(batch), getattr(torch, dtype)):
+        shape, batch, dtype, *quantize = job.split(":")
+        for kernel in compile_step(card, shape, int(batch), getattr(torch, dtype), *quantize):
             overlaps = "griddepcontrol" in kernel.asm["ptx"]
             print(json.dumps({"job": job, "name": kernel.name, "shared": kernel.metadata.shared, "overlaps": overlaps}))

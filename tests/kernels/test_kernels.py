@@ -10,6 +10,9 @@ from hotlap.kernels.linear import Projection, Tile, linear
 from hotlap.kernels.low_rank import LowRank
 from hotlap.kernels.norm import Norm
 from hotlap.kernels.settings import Card
+from hotlap.kernels.span_attention import attend_span
+from hotlap.kernels.wide_linear import wide_linear
+from hotlap.llm.quantize import FORMATS, QuantizedLinear
 from hotlap.tuning.verify import relative_error
 from tests.models import DEVICE
 
@@ -33,7 +36,7 @@ def rms(x, norm):
     return F.rms_norm(x, x.shape[-1:], norm.gain.double(), norm.eps)
 
 
-@pytest.mark.parametrize("batch", [1, 3, 70])
+@pytest.mark.parametrize(("batch", "kind"), [(1, ""), (3, ""), (70, ""), (1, "int8"), (3, "fp8"), (11, "wide")])
 @pytest.mark.parametrize(
     ("sizes", "features"),
     [
@@ -45,7 +48,7 @@ def rms(x, norm):
         ([24, 17, 17], "norm adapters"),
     ],
 )
-def test_linear(dtype, batch, sizes, features):
+def test_linear(dtype, batch, kind, sizes, features):
     inputs = 104  # not a whole number of tiles
     x, norm = rand(dtype, batch, inputs), Norm(rand(dtype, inputs), 0.1) if "norm" in features else None
     projections = [
@@ -58,10 +61,14 @@ def test_linear(dtype, batch, sizes, features):
         )
         for i, size in enumerate(sizes)
     ]
+    if kind in FORMATS:
+        layers = [QuantizedLinear(one.weight, None, kind) for one in projections]
+        projections = [one._replace(weight=q.codes, scale=q.scale) for one, q in zip(projections, layers, strict=True)]
     wide = rms(x.double(), norm) if norm else x.double()
     parts = []
-    for weight, bias, adapter, _ in projections:
-        full = weight.double() + (adapter.scale * adapter.up.double() @ adapter.down.double() if adapter else 0)
+    for weight, bias, adapter, scale in projections:
+        full = weight.double() * (1 if scale is None else scale[:, None])
+        full += adapter.scale * adapter.up.double() @ adapter.down.double() if adapter else 0
         parts.append(F.linear(wide, full, None if bias is None else bias.double()))
     want = torch.cat(parts, 1)
     if "gated" in features:
@@ -70,8 +77,21 @@ def test_linear(dtype, batch, sizes, features):
     want += out if "residual" in features else 0
 
     flags = {"gated": "gated" in features, "residual": "residual" in features}
-    linear(x, projections, out, Tile(16, 32, warps=4, depth=2), overlap=OVERLAP, norm=norm, **flags)
+    if kind == "wide":
+        wide_linear(x, projections, out, norm=norm, **flags)
+    else:
+        linear(x, projections, out, Tile(16, 32, warps=4, depth=2), overlap=OVERLAP, norm=norm, **flags)
     assert relative_error([out], [want]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("kind", [torch.int8, torch.float8_e4m3fn], ids=str)
+def test_every_byte_is_widened_exactly(kind, batch):
+    values = torch.arange(-128, 128, device=DEVICE).to(torch.int8).view(kind).float().nan_to_num(0.0)
+    weight, x = torch.diag(values).to(kind), torch.ones(batch, 256, device=DEVICE)
+    out = torch.empty_like(x)
+    linear(x, [Projection(weight, scale=x[0])], out, Tile(64, 64, warps=4, depth=2), overlap=OVERLAP)
+    assert torch.equal(out, values.expand_as(out))
 
 
 @pytest.mark.parametrize(
@@ -120,6 +140,49 @@ def test_attention(dtype, heads, kv_heads, size, pairs, slot, pads, window, part
         relative_error([out, keys[:, :, slot], values[:, :, slot]], [torch.stack(want), key, value]) < TOLERANCE[dtype]
     )
     assert keys[:, :, slot + 1 :].isnan().all() and not counters.any()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "pairs", "slot", "count", "width", "pads", "window", "parts", "normed"),
+    [
+        (2, 2, 24, 12, 0, 37, 48, [0, 20], None, 1, False),  # a prompt in its bucket
+        (6, 2, 16, 6, 30, 19, 19, [3, 35], 11, 1, True),  # a later chunk
+        (7, 1, 32, 16, 50, 3, 5, [4], 40, 4, False),  # drafts
+        (2, 1, 16, 8, 1, 2, 5, [0], None, 8, False),  # parts with nothing to read
+    ],
+)
+def test_attention_over_a_span(dtype, heads, kv_heads, size, pairs, slot, count, width, pads, window, parts, normed):
+    batch, end, seen = len(pads), slot + count, window or 99
+    qkv, angles = rand(dtype, batch, width, heads + 2 * kv_heads, size), rand(torch.float32, batch, width, 1, pairs)
+    keys, values = rand(dtype, 2, batch, kv_heads, 80, size)
+    norms = (Norm(rand(dtype, size), 0.1), Norm(rand(dtype, size), 0.1)) if normed else None
+    for row, pad in enumerate(pads):
+        for buffer in (keys, values):
+            buffer[row, :, : max(pad, slot + 1 - seen)] = buffer[row, :, slot:] = torch.nan
+
+    def rotate(x):
+        cos, sin, low, high = angles.cos(), angles.sin(), x[..., :pairs], x[..., pairs : 2 * pairs]
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., 2 * pairs :]], -1)
+
+    query, key, value = qkv.double().split([heads, kv_heads, kv_heads], 2)
+    query, key = (rotate(rms(x, norms[i]) if normed else x) for i, x in enumerate((query, key)))
+    query, key, value = (x[:, :count].transpose(1, 2) for x in (query, key, value))
+    held = [torch.cat([old[:, :, :slot].double().nan_to_num(), new], 2) for old, new in ((keys, key), (values, value))]
+    at, t = torch.arange(slot, end, device=DEVICE)[:, None], torch.arange(end, device=DEVICE)
+    left = torch.tensor(pads, device=DEVICE)
+    mask = (t <= at) & (t > at - seen) & (t >= left[:, None, None, None])
+    want = F.scaled_dot_product_attention(query, *held, mask, scale=0.4, enable_gqa=True).transpose(1, 2).flatten(2)
+
+    out = qkv.new_full((batch, width, heads * size), torch.nan)
+    attend_span(
+        qkv.view(batch * width, -1), torch.cat([angles.cos(), angles.sin()], 2).flatten(0, 1), keys, values,
+        torch.tensor([slot], device=DEVICE), left, torch.tensor([count], device=DEVICE), out.flatten(0, 1),
+        Split(parts, 16, warps=4, depth=2, queries=32), scale=0.4, overlap=OVERLAP, window=window, norms=norms,
+    )  # fmt: skip
+    real = left[:, None] <= at.T
+    found = [out[:, :count][real], keys[:, :, slot:end], values[:, :, slot:end]]
+    assert relative_error(found, [want[real], key, value]) < TOLERANCE[dtype]
+    assert out.isfinite().all() and keys[:, :, end:].isnan().all()
 
 
 def test_embed(dtype):

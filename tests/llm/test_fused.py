@@ -6,10 +6,11 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from transformers import DynamicCache
 
 import hotlap
-from hotlap.llm import fused
-from tests.models import FUSED, calls, candidates, decode_graph, prompts, reasons, tiny
+from hotlap.llm import compat, fused
+from tests.models import FUSED, calls, candidates, decode_graph, logits_of, prompts, reasons, tiny, winners
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -19,7 +20,40 @@ def test_it_gives_stocks_tokens(name):
     hotlap.tune(model, strategy="fused")
     for batch, tokens in zip(batches, want, strict=True):
         assert torch.equal(model.generate(**batch, max_new_tokens=6), tokens)
-    assert (decode_graph(model)["winner"], calls(model)) == ("fused", (2, 0))
+    assert (winners(model), calls(model)) == (["fused", "fused"], (2, 0))
+
+
+@pytest.mark.parametrize("replayed", [0, 512])
+def test_prefill_takes_chunks_embeddings_and_an_earlier_turn(monkeypatch, replayed):
+    model, stock, batch = hotlap.tune(tiny("mistral"), strategy="fused"), tiny("mistral"), prompts(23, 4)
+    monkeypatch.setattr("hotlap.llm.fused_prefill.MOST_REPLAYED_TOKENS", replayed)
+    monkeypatch.setattr("hotlap.llm.fused_prefill.CHUNK_TOKENS", 20)
+
+    def three_calls(model):
+        embedded = {"inputs_embeds": model.model.embed_tokens(batch["input_ids"]).detach()}
+        cache = {compat.cache_argument(model): DynamicCache(config=model.config)}
+        found = [logits_of(model, 2, **embedded, attention_mask=batch["attention_mask"])]
+        found.append(logits_of(model, 1, **batch, **cache))
+        return [*found, logits_of(model, 2, **{k: torch.cat([v, v[:, -3:]], 1) for k, v in batch.items()}, **cache)]
+
+    torch.testing.assert_close(three_calls(model), three_calls(stock), rtol=1e-4, atol=1e-4)
+    assert (winners(model), calls(model)) == (["fused", "fused"], (3, 0))
+
+
+def test_what_an_earlier_call_left_in_the_cache_is_never_read():
+    model, batch = hotlap.tune(tiny("phi3"), strategy="fused"), prompts(5, 14)
+    want, state = logits_of(model, **batch), model.generate.plan.decoder.state
+    for buffer in (*state.keys, *state.values):
+        buffer.fill_(torch.nan)
+    assert torch.equal(logits_of(model, **batch), want) and state.keys[0].isnan().any()
+
+
+def test_a_wrong_prefill_loses_to_eager(monkeypatch):
+    attend = fused.attend_span
+    monkeypatch.setattr(fused, "attend_span", lambda *a, **k: attend(*a, **k | {"window": None}))
+    model = hotlap.tune(tiny("phi3"), strategy="fused", batch_sizes=[1])
+    assert winners(model) == ["eager", "fused"]
+    assert hotlap.report(model).to_dict()["graphs"][0]["candidates"][1]["status"] == "wrong"
 
 
 def test_float16_is_as_close_to_float32_as_stock_is():

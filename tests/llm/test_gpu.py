@@ -1,5 +1,6 @@
 """Real shapes with sharpened random weights, in half precision."""
 
+import dataclasses
 import gc
 import json
 import random
@@ -11,10 +12,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hotlap
 from hotlap.llm.mode import inference
-from hotlap.llm.stock import DECODE, Transcript
-from tests.models import calls, candidates, prompts, sharpen, tiny
+from hotlap.llm.stock import DECODE, PREFILL, Transcript
+from tests.models import calls, candidates, prompts, sharpen, tiny, winners
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _no_search(monkeypatch):
+    monkeypatch.setattr("hotlap.llm.fused_search.affordable", lambda options: {k: v[:1] for k, v in options.items()})
 
 
 def shaped(name, dtype):
@@ -27,35 +33,66 @@ def shaped(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"),
+    ("name", "dtype", "quantize"),
     [
-        ("phi-3-mini", torch.bfloat16),
-        ("phi-3-mini", torch.float16),
-        ("llama-2-7b", torch.bfloat16),
-        ("llama-3.1-8b", torch.bfloat16),
-        ("llama-3.2-1b", torch.float16),
-        ("qwen2.5-7b", torch.bfloat16),
-        ("qwen3-0.6b", torch.bfloat16),
+        ("phi-3-mini", torch.bfloat16, None),
+        ("phi-3-mini", torch.float16, None),
+        ("llama-2-7b", torch.bfloat16, None),
+        ("llama-3.1-8b", torch.bfloat16, None),
+        ("llama-3.2-1b", torch.float16, None),
+        ("qwen2.5-7b", torch.bfloat16, None),
+        ("qwen3-0.6b", torch.bfloat16, None),
+        ("phi-3-mini", torch.bfloat16, "int8"),
+        ("llama-3.2-1b", torch.bfloat16, "fp8"),
     ],
     ids=str,
 )
-def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype):
+def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize):
     model = shaped(name, dtype)
     cases = [(1, [0], 24), (250, [0], 24), (2030, [0], 40), (300, [0, 299, 17, 150, 0], 24), (90, range(0, 80, 2), 8)]
     with inference(model.device):
         transcripts = [Transcript.take(model, length, list(pads), steps) for length, pads, steps in cases]
-    hotlap.tune(model, strategy="fused")
-    assert candidates(model)["fused"]["cuda_graph"]
-    for transcript in transcripts:
-        expectation = transcript.expectation(DECODE)
+    plan = hotlap.tune(model, strategy="fused", quantize=quantize).generate.plan
+    assert candidates(model)["fused"]["cuda_graph"] and winners(model) == ["fused", "fused"]
+    for stock in transcripts:
         with inference(model.device):
-            logits, again = (transcript.replay(model.generate.plan.decoder, DECODE) for _ in range(2))
-        error, _ = expectation.check(logits)
-        print(
-            f"{name} {dtype} {tuple(transcript.prompt.inputs.shape)}: {error:.2%}, stock {expectation.stock_error:.2%}"
-        )
-        assert error <= 1.5 * expectation.stock_error < 1.5 * 0.03
+            transcript = plan.parts.expected(stock)
+            logits, again = (transcript.replay(plan.decoder, slice(None)) for _ in range(2))
+            found = [(PREFILL, logits[:, PREFILL]), (DECODE, logits[:, DECODE])]
+            if len(logits) == 1:
+                drafts = dataclasses.replace(transcript, tokens=transcript.tokens[:, :6])
+                found.append((slice(1, 6), drafts.replay_as_span(plan.decoder, 11)))
         assert torch.equal(logits, again)  # A result that moves is a race.
+        for steps, got in found:
+            expectation = transcript.expectation(steps)
+            error, _ = expectation.check(got)
+            print(
+                f"{name} {dtype} {stock.prompt.inputs.shape} {steps}: {error:.2%}, stock {expectation.stock_error:.2%}"
+            )
+            assert error <= 1.5 * expectation.stock_error < 1.5 * 0.03
+
+
+def test_a_second_tuning_searches_nothing_but_verifies(monkeypatch):
+    monkeypatch.setattr("hotlap.llm.earlier.CLEAR_WIN", 1.0)
+    monkeypatch.setattr("hotlap.llm.fused_search.affordable", lambda options: {k: v[:2] for k, v in options.items()})
+    model = hotlap.tune(shaped("qwen3-0.6b", torch.bfloat16), backends=["fused"], batch_sizes=[1])
+    searched = model.generate.plan.step.runner.searched
+    monkeypatch.delattr("hotlap.llm.tune.search")
+    monkeypatch.delattr("hotlap.llm.fused_search.fastest")
+    hotlap.tune(model, backends=["fused"], batch_sizes=[1])
+    assert list(searched) == [1] and model.generate.plan.step.runner.searched == searched
+    assert "verified again" in str(hotlap.report(model))
+
+
+def test_prefill_memory_grows_linearly():
+    model, peaks = hotlap.tune(shaped("llama-3.2-1b", torch.bfloat16), strategy="fused"), []
+    for length in (4096, 16384):
+        model.generate.plan.decoder.release(everything=True)
+        batch, before = prompts(length, length // 2), torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        model.generate(**batch, max_new_tokens=1)
+        peaks.append(torch.cuda.max_memory_allocated() - before)
+    assert peaks[1] <= 4 * peaks[0] and calls(model) == (2, 0)
 
 
 def test_the_fused_step_holds_no_copy_of_the_weights():
@@ -64,7 +101,7 @@ def test_the_fused_step_holds_no_copy_of_the_weights():
     gc.collect()
     before = torch.cuda.memory_allocated()
     hotlap.tune(model, strategy="fused").generate(**prompts(4), max_new_tokens=9)
-    assert torch.cuda.memory_allocated() - before < model.model.layers[0].self_attn.qkv_proj.weight.nbytes
+    assert torch.cuda.memory_allocated() - before < model.model.layers[0].mlp.gate_up_proj.weight.nbytes
 
 
 def test_memory_stays_flat_over_a_thousand_calls():

@@ -34,7 +34,7 @@ class Fused:
         from hotlap.llm.fused_search import recall_settings, search_settings
 
         if isinstance(module, Prefill):
-            return FusedPrefill(model)
+            return FusedPrefill(*weights_and_card(model), model.model.rotary_emb)
         step = FusedStep(*weights_and_card(model))
         recall_settings(step, module.layout)
         if model.device.type == "cuda":

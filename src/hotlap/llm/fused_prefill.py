@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from hotlap.kernels.settings import split_for_prompts
+from hotlap.kernels.settings import Card, split_for_prompts
 from hotlap.kernels.wide_linear import wide_linear
-from hotlap.llm.fused import FusedBase, weights_and_card
+from hotlap.llm.architectures import Weights
+from hotlap.llm.fused import FusedBase
 from hotlap.llm.state import State
 
 # Of all rows together. A shorter prompt takes longer to launch than to run, so it is padded and replayed.
@@ -20,9 +21,9 @@ def bucket(tokens: int) -> int:
 
 
 class FusedPrefill(FusedBase):
-    def __init__(self, model: Any) -> None:
-        super().__init__(*weights_and_card(model))
-        self.rotary = model.model.rotary_emb
+    def __init__(self, weights: Weights, card: Card, rotary: Any) -> None:
+        super().__init__(weights, card)
+        self.rotary = rotary
 
     def __call__(self, state: State, inputs: torch.Tensor) -> torch.Tensor:
         start, (batch, length) = state.length, inputs.shape[:2]

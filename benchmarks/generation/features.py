@@ -1,42 +1,23 @@
-"""What `hotlap benchmark` does not measure, on a GPU with random weights.
-
-python benchmarks/generation.py [phi3] [lora]
-"""
+"""What sampling, streaming and an adapter cost, and the accuracy past a sliding window."""
 
 import functools
-import os
 import statistics
-import sys
-import tempfile
 import threading
-from pathlib import Path
 from typing import Any
 
 import torch
+from shapes import PHI3, generate, load, tuned
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, TextIteratorStreamer
 
 import hotlap
-from hotlap.bench.loading import load_config, load_model
-from hotlap.bench.spec import ModelSpec
 from hotlap.llm.decoders import PlainDecoder, Prompt
 from hotlap.llm.forward import Forward
 from hotlap.llm.mode import inference
-from hotlap.llm.stock import Transcript, random_prompt
-from hotlap.tuning.meters import take_gpu_peak
+from hotlap.llm.stock import Transcript
 from hotlap.tuning.reference import upcast
 from hotlap.tuning.timing import clock
 from hotlap.tuning.verify import relative_error
-
-
-def load(shape: str) -> Any:
-    spec = ModelSpec(str(Path(__file__).parent / shape), random_weights=True)
-    return load_model(spec, load_config(spec))
-
-
-def generate(model: Any, isl: int, osl: int, seed: int = 0, **options: Any) -> Any:
-    prompt = random_prompt(model, isl, [0], seed)
-    return model.generate(**prompt, max_new_tokens=osl, eos_token_id=model.config.vocab_size, pad_token_id=0, **options)
 
 
 @functools.cache
@@ -79,12 +60,7 @@ def check_past_the_window(model: Any) -> None:
 
 
 def phi3() -> None:
-    model = load("phi-3-mini")
-    weights = torch.cuda.memory_allocated()
-    seconds = clock(lambda: hotlap.tune(model), model.device)
-    text = str(hotlap.report(model))
-    print(text[text.index("decode: candidates") :])
-    print(f"tune: {seconds:.1f} s; weights {weights / 1e9:.2f} GB, peak {take_gpu_peak(model.device) / 1e9:.2f} GB")
+    model = tuned(PHI3)
     greedy = speed("greedy", model)
     speed("sampling", model, base=greedy, do_sample=True, temperature=0.7, top_p=0.9, top_k=50)
     speed("streaming", model, stream, base=greedy)
@@ -100,10 +76,3 @@ def lora() -> None:
     adapter = LoraConfig(r=16, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
     model = hotlap.tune(get_peft_model(hotlap.untune(model), adapter).eval(), batch_sizes=[1])
     speed("with an unmerged rank-16 LoRA", model, base=plain)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ |= {"TRITON_CACHE_DIR": empty, "TORCHINDUCTOR_CACHE_DIR": empty}
-        for part in sys.argv[1:] or ["phi3", "lora"]:
-            {"phi3": phi3, "lora": lora}[part]()

@@ -1,0 +1,36 @@
+"""Measures everything in docs/performance.md, in parts of under 8 minutes each.
+
+python benchmarks/generation PART...
+"""
+
+import sys
+
+import features
+import limits
+import real_weights
+import step_account
+
+PARTS = {
+    # On a GPU, with random weights.
+    "tuning": limits.tuning,
+    "speed": limits.speed,
+    "quantized": limits.quantized,
+    "vanilla": limits.vanilla,
+    "first-token": limits.first_token,
+    "long-context": limits.long_context,
+    "drafts": limits.drafts,
+    "kernels": step_account.kernels,
+    "features": features.phi3,
+    "lora": features.lora,
+    # On a CPU, with real weights.
+    "cpu": real_weights.speed,
+    "perplexity": real_weights.perplexity,
+    "acceptance": real_weights.acceptance,
+}
+
+if __name__ == "__main__":
+    if not sys.argv[1:] or not set(sys.argv[1:]) <= set(PARTS):
+        sys.exit(f"name one or more parts: {' '.join(PARTS)}")
+    for part in sys.argv[1:]:
+        print(f"== {part}", flush=True)
+        PARTS[part]()

@@ -1,0 +1,128 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch import nn
+
+import hotlap
+from hotlap.llm import compat, fused
+from hotlap.llm.quantize import QuantizedLinear
+from hotlap.tuning.verify import relative_error
+from tests.models import calls, candidates, logits_of, prompts, tiny, winners
+
+
+def expected(model, name, ids):
+    """The second token's logits, where the prompt goes through `model` and the first token through rounded weights."""
+    with torch.no_grad():
+        first = model(ids)
+        for path, layer in model.named_modules():
+            if type(layer) is nn.Linear and "lora_" not in path:
+                layer.weight = nn.Parameter(QuantizedLinear(layer.weight, None, name).weight)
+        cache = {compat.cache_argument(model): compat.cache_in(first)}
+        return model(first.logits[:, -1:].argmax(-1), **cache).logits[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "backend", "least", "most"),
+    [
+        ("phi3", "int8", "fused", 0.002, 0.05),
+        ("llama-biased", "fp8", "fused", 0.02, 0.25),
+        ("llama3", "int8", "eager", 0.002, 0.05),
+        pytest.param("llama", "int8", "inductor", 0.002, 0.05, marks=pytest.mark.slow),
+        pytest.param("llama", "fp8", "inductor", 0.02, 0.25, marks=pytest.mark.slow),
+    ],
+)
+def test_steps_read_quantised_weights_and_the_report_says_what_that_changes(shape, name, backend, least, most):
+    model, ids = tiny(shape), prompts(7)["input_ids"]
+    stock = logits_of(model, 2, input_ids=ids)
+    got = logits_of(hotlap.tune(model, quantize=name, strategy=backend), 2, input_ids=ids)
+    torch.testing.assert_close(got[:, 1], expected(tiny(shape), name, ids), rtol=1e-4, atol=1e-4)
+    found = hotlap.report(model).to_dict()["quantization"]
+    assert least < found["logit_change"] < most and least < relative_error([got[:, 1]], [stock[:, 1]]) < most
+    assert found["weight_bytes"] < sum(weight.nbytes for weight in model.parameters()) / 3
+    assert f"Quantised to {name}" in str(hotlap.report(model))
+    assert (winners(model)[1], calls(model)) == (backend, (1, 0))
+    assert torch.equal(logits_of(hotlap.untune(model), 2, input_ids=ids), stock)
+
+
+def test_gpt2s_transposed_layers_are_quantised_too():
+    model = hotlap.tune(tiny("gpt2"), quantize="int8", backends=["eager"])
+    found = hotlap.report(model).to_dict()["quantization"]
+    assert found["logit_change"] < 0.1 and found["weight_bytes"] < model.transformer.h[0].mlp.c_fc.weight.nbytes * 2
+
+
+@pytest.mark.parametrize(("name", "config"), [("int8", "Int8WeightOnlyConfig"), ("fp8", "Float8WeightOnlyConfig")])
+def test_the_formats_are_torchaos(name, config):
+    quantization = pytest.importorskip("torchao.quantization")
+    layer = nn.Sequential(nn.Linear(64, 32))
+    ours = QuantizedLinear(layer[0].weight, None, name)
+    quantization.quantize_(layer, getattr(quantization, config)(set_inductor_config=False))
+    assert relative_error([ours.weight], [layer[0].weight.dequantize()]) < 1e-3
+
+
+def test_a_row_of_zeros_stays_zero():
+    for name in ("int8", "fp8"):
+        assert not QuantizedLinear(torch.zeros(2, 4), None, name).weight.any()
+
+
+def test_a_wrong_kernel_does_not_pass_as_quantisation(monkeypatch):
+    def off(x, projections, *args, linear=fused.linear, **options):
+        linear(x, [one._replace(scale=one.scale * 1.002) for one in projections], *args, **options)
+
+    monkeypatch.setattr(fused, "linear", off)
+    model = hotlap.tune(tiny(), quantize="fp8", backends=["fused"], batch_sizes=[1])
+    found = candidates(model)["fused"]
+    assert (
+        found["status"] == "wrong" and found["error"] < hotlap.report(model).to_dict()["quantization"]["logit_change"]
+    )
+
+
+@pytest.mark.parametrize("backend", ["eager", "fused"])
+def test_new_weights_and_adapters_are_quantised_again(backend):
+    def adapt(model):
+        torch.manual_seed(0)
+        get_peft_model(model, LoraConfig(init_lora_weights=False)).eval()
+
+    changes = [
+        lambda model: model.load_state_dict(tiny(seed=1, num_hidden_layers=1).state_dict()),
+        lambda model: model.model.layers[0].mlp.up_proj.weight.data.mul_(2),
+        adapt,
+    ]
+    model, ids = tiny(num_hidden_layers=1), prompts(5)["input_ids"]
+    hotlap.tune(model, quantize="int8", strategy=backend, batch_sizes=[1])
+    for count, change in enumerate(changes, 1):
+        change(model)
+        stock = tiny(num_hidden_layers=1)
+        for earlier in changes[:count]:
+            earlier(stock)
+        want = expected(stock, "int8", ids)
+        torch.testing.assert_close(logits_of(model, 2, input_ids=ids)[:, 1], want, rtol=1e-4, atol=1e-4)
+    assert calls(model) == (3, 0)
+
+
+def test_a_saved_result_keeps_its_format(tmp_path):
+    model = hotlap.tune(tiny(), quantize="fp8", strategy="fused", batch_sizes=[1])
+    hotlap.save(model, tmp_path / "tuned")
+    loaded = hotlap.load(tiny(), tmp_path / "tuned")
+    assert torch.equal(logits_of(loaded, **prompts(4)), logits_of(model, **prompts(4)))
+    assert hotlap.report(loaded).to_dict()["quantization"] == hotlap.report(model).to_dict()["quantization"]
+
+
+def _hooked():
+    model = tiny()
+    model.lm_head.register_forward_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (tiny, {"quantize": "int4"}, "choose from int8, fp8"),
+        (tiny, {"quantize": ["int8"]}, "choose from int8, fp8"),
+        (tiny, {"quantize": "int8", "cache": "dynamic"}, "needs cache"),
+        (_hooked, {"quantize": "int8"}, "cannot be quantised, because a Linear has a forward hook"),
+        (lambda: nn.Linear(2, 2), {"quantize": "int8", "samples": [torch.ones(1, 2)]}, "torchao"),
+    ],
+)
+def test_bad_arguments(make, options, message):
+    with pytest.raises(hotlap.HotlapError, match=message):
+        hotlap.tune(make(), **options)

@@ -1,0 +1,88 @@
+"""The search for kernel settings, and what is remembered for the next process."""
+
+import json
+
+import pytest
+from triton.runtime.errors import OutOfResources
+
+import hotlap
+from hotlap.files import cache_folder
+from hotlap.kernels.search import fastest
+from hotlap.llm import fused, fused_search
+from hotlap.llm.fused import FusedStep, weights_and_card
+from hotlap.llm.mode import inference
+from hotlap.llm.stock import layout_of
+from tests.models import DEVICE, candidates, tiny, winners
+
+
+def test_the_search_looks_again_once_the_neighbours_have_changed():
+    times = {(0, 0): 5, (1, 0): 6, (0, 1): 4, (1, 1): 3}
+
+    def seconds(settings):
+        if settings["first"] == 2:
+            raise OutOfResources(2, 1, "shared memory")
+        return times[settings["first"], settings["second"]]
+
+    assert fastest({"first": [0, 1, 2], "second": [0, 1]}, seconds) == {"first": 1, "second": 1}
+    assert fastest({"first": [0, 1]}, lambda settings: 1 - settings["first"] * 1e-6) == {"first": 0}
+
+
+@pytest.mark.parametrize(
+    "damage", [None, b"{", b'{"version": 2}', b'{"version": 1, "data": {"2": {"out": [9]}, "x": 1}}']
+)
+def test_searched_settings_are_recalled_unless_their_file_is_damaged(monkeypatch, damage):
+    model = tiny()
+    layout, step, later = layout_of(model), FusedStep(*weights_and_card(model)), FusedStep(*weights_and_card(model))
+    keys = fused_search._meta_keys(layout)
+    last = step.options(2, keys)["down"][-1]
+    monkeypatch.setattr(fused_search, "SMALLEST_LAYER", 0)
+    monkeypatch.setattr(fused_search, "compile_options", lambda *_: None)
+    monkeypatch.setattr(fused_search, "affordable", dict)
+    monkeypatch.setattr(fused_search, "step_seconds", lambda _, __, settings: 1 + (settings["down"] != last))
+    with inference(model.device):
+        fused_search.search_settings(step, layout, [2])
+    (file,) = cache_folder().glob("kernels/*.json")
+    if damage:
+        file.write_bytes(damage)
+    fused_search.recall_settings(later, layout)
+    assert [later.settings(batch, keys)["down"] == last for batch in (2, 9)] == [not damage] * 2
+    assert list(later.searched) == ([] if damage else [2])
+
+
+@pytest.fixture
+def remembered(monkeypatch):
+    monkeypatch.setattr("hotlap.llm.earlier.CLEAR_WIN", 0.0)
+
+    def tune(**options):
+        return hotlap.tune(tiny(num_hidden_layers=1), **{"strategy": "fused", "batch_sizes": [1]} | options)
+
+    assert "earlier run" not in str(hotlap.report(tune()))
+    return tune
+
+
+def test_only_the_same_search_is_recalled(remembered):
+    model = remembered()
+    assert "earlier run" in str(hotlap.report(model)) and winners(model) == ["fused", "fused"]
+    assert candidates(model)["fused"]["status"] == "won" and candidates(model)["fused"]["cuda_graph"] == (
+        DEVICE == "cuda"
+    )
+    assert "earlier run" not in str(hotlap.report(remembered(quantize="int8")))
+
+
+def test_a_recalled_winner_is_verified_again(remembered, monkeypatch):
+    attend = fused.attend
+    monkeypatch.setattr(fused, "attend", lambda *args, **options: attend(*args, **options | {"scale": 1.0}))
+    with pytest.raises(hotlap.HotlapError, match="allowed"):
+        remembered()
+
+
+def test_a_damaged_memo_costs_only_a_search(remembered):
+    (file,) = cache_folder().glob("searches/*.json")
+    file.write_text(json.dumps({"version": 1, "data": {"graphs": [{"name": 3}]}}))
+    assert "earlier run" not in str(hotlap.report(remembered()))
+
+
+def test_a_cache_that_cannot_be_written_is_only_a_warning(remembered, monkeypatch, tmp_path, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HOTLAP_CACHE_DIR", str(tmp_path / "file"))
+    assert winners(remembered()) == ["fused", "fused"] and "HOTLAP_CACHE_DIR" in caplog.text
