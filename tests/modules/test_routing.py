@@ -3,12 +3,14 @@
 import contextlib
 import copy
 import pickle
+from collections import OrderedDict
 
 import pytest
 import torch
 from torch import nn
 
 import hotlap
+from hotlap.modules import dicts
 from tests.models import calls, reasons
 from tests.modules.toys import Given, Net, frozen, notes
 
@@ -128,3 +130,49 @@ def test_untuning_stops_a_method_that_someone_still_holds():
     backend, held = frozen(model, [X]), model.forward
     assert set(vars(hotlap.untune(model))) == before
     assert torch.equal(held(X), model(X)) and backend.runs == 0
+
+
+def test_a_layer_added_to_an_empty_container_is_noticed():
+    model = Net()
+    model.body.append(extra := nn.Sequential().eval())
+    frozen(model, [X])
+    extra.append(nn.ReLU().eval())
+    assert torch.equal(model(X), Net.forward(model, X)) and "body.4 has changed" in reasons(model)
+
+
+def rescale(layer):
+    layer.scale = 3.0
+
+
+@pytest.mark.parametrize("tags", {dicts.HAS_TAGS, False})
+@pytest.mark.parametrize(
+    "write",
+    [
+        rescale,
+        lambda layer: delattr(layer, "scale"),
+        lambda layer: vars(layer).update(other=1),
+        lambda layer: vars(layer).popitem(),
+        lambda layer: vars(layer).clear(),
+        lambda layer: layer.hooks.__setitem__(0, print),
+    ],
+)
+def test_any_write_to_a_dict_is_seen(monkeypatch, tags, write):
+    class Layer:
+        def __init__(self):
+            self.scale, self.hooks = 2.0, OrderedDict()
+
+    monkeypatch.setattr(dicts, "HAS_TAGS", tags)
+    layers = [Layer() for _ in range(100)]  # Enough for the interpreter to specialise the write.
+    for layer in layers:
+        is_unchanged = dicts.watch_dicts([{}, vars(layer), layer.hooks, {"last": 1}])
+        assert layer.scale == 2 and is_unchanged()
+        write(layer)
+        assert not is_unchanged()
+
+
+@pytest.mark.skipif(not dicts.HAS_TAGS, reason="this Python's dicts have no version tags")
+def test_a_call_does_not_ask_each_dict_for_its_version(monkeypatch):
+    frozen(model := Net(), [X])
+    monkeypatch.delattr(dicts, "dict_version")
+    model(X)
+    assert calls(model) == (1, 0)

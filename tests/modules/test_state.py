@@ -61,6 +61,16 @@ def test_a_changed_setting_is_noticed(change):
     assert not watch.sees_no_change() and Watch(model).condition.change_since(watch.condition)
 
 
+@pytest.mark.parametrize("setting", [torch.backends.cuda.matmul, torch.backends.cudnn.conv])
+def test_a_changed_tf32_setting_is_noticed(monkeypatch, setting):
+    watch = Watch(Stateful().eval())
+    watch.on_gpu = True
+    watch.precision = watch._precision()
+    assert watch.sees_no_change()
+    monkeypatch.setattr(setting, "fp32_precision", "ieee" if setting.fp32_precision == "tf32" else "tf32")
+    assert not watch.sees_no_change()
+
+
 def test_a_plain_tensor_counts_as_a_weight():
     before = weights_digest(model := Stateful())
     model.table[1] = 2

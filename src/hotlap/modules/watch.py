@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C._dynamo.guards import dict_version  # type: ignore[attr-defined]
 
 from hotlap.errors import Unsupported
+from hotlap.modules.dicts import watch_dicts
 from hotlap.modules.state import BOOKKEEPING
 from hotlap.tuning.attach import Override, is_replaced
 from hotlap.tuning.hooks import GLOBAL_HOOKS, has_user_hooks
@@ -21,6 +21,7 @@ from hotlap.tuning.hooks import GLOBAL_HOOKS, has_user_hooks
 _PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
 _SAMPLED_BYTES = 16
 _edits = operator.attrgetter("_version")
+_fp32_precision = torch._C._get_fp32_precision_getter  # What torch.backends calls, ten times as slowly.
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,7 @@ class Watch:
     """Takes in a module as it is now. Raises `Unsupported` if only the original code can run it correctly."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.dicts: list[dict[Any, Any]] = []
-        self.empty: list[dict[Any, Any]] = list(GLOBAL_HOOKS)
+        self.dicts: list[dict[Any, Any]] = list(GLOBAL_HOOKS)
         self.lists: list[list[Any]] = []
         self.weights: list[torch.Tensor] = []
         if any(GLOBAL_HOOKS):
@@ -52,10 +52,9 @@ class Watch:
         for layer in module.modules():
             _check(layer, is_inner=layer is not module)
         for path, layer in module.named_modules():
-            self.dicts += filter(None, (vars(layer), layer._parameters, layer._buffers, layer._modules))
+            self.dicts += (vars(layer), layer._parameters, layer._buffers, layer._modules)
             if layer is not module:  # The module's own hooks run around its forward, tuned or not.
-                for hooks in (layer._forward_hooks, layer._forward_pre_hooks):
-                    (self.dicts if hooks else self.empty).append(hooks)
+                self.dicts += (layer._forward_hooks, layer._forward_pre_hooks)
             settings[path or "the module"] = (type(layer), tuple(layer._modules))
             for name, value in _attributes(layer):
                 settings[f"{path}.{name}".lstrip(".")] = self._note(value)
@@ -67,7 +66,7 @@ class Watch:
         self.on_gpu = any(weight.is_cuda for weight in self.weights)
         self.precision = settings["the TF32 setting"] = self._precision()
         self.condition = Condition(settings, [weight.data_ptr() for weight in self.weights])
-        self.versions = list(map(dict_version, self.dicts))
+        self.dicts_are_unchanged = watch_dicts(self.dicts)
         self.items = [item for each in self.lists for item in each]
         self.item_ids = list(map(id, self.items))
         # A CUDA graph may be replayed before the look, so the memory that it reads has to stay allocated.
@@ -78,8 +77,7 @@ class Watch:
     def sees_no_change(self) -> bool:
         """Every loop here runs in C. If this says no, a new `Watch` tells whether the change matters."""
         return (
-            not any(self.empty)
-            and list(map(dict_version, self.dicts)) == self.versions
+            self.dicts_are_unchanged()
             and list(map(torch.Tensor.data_ptr, self.weights)) == self.condition.addresses
             and list(map(id, chain.from_iterable(self.lists))) == self.item_ids
             and (not self.on_gpu or self._precision() == self.precision)
@@ -90,8 +88,7 @@ class Watch:
         return list(map(_edits, self.editable)), b"".join(self.samples)
 
     def _precision(self) -> object:
-        backends: Any = torch.backends
-        return self.on_gpu and (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+        return self.on_gpu and (_fp32_precision("cuda", "matmul"), _fp32_precision("cuda", "conv"))
 
     def _note(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
