@@ -62,13 +62,17 @@ def test_a_changed_setting_is_noticed(change):
 
 
 @pytest.mark.parametrize("setting", [torch.backends.cuda.matmul, torch.backends.cudnn.conv])
-def test_a_changed_tf32_setting_is_noticed(monkeypatch, setting):
+def test_a_changed_tf32_setting_is_noticed(setting):
     watch = Watch(Stateful().eval())
     watch.on_gpu = True
     watch.precision = watch._precision()
     assert watch.sees_no_change()
-    monkeypatch.setattr(setting, "fp32_precision", "ieee" if setting.fp32_precision == "tf32" else "tf32")
-    assert not watch.sees_no_change()
+    before = setting.fp32_precision
+    try:
+        setting.fp32_precision = "ieee" if before == "tf32" else "tf32"
+        assert not watch.sees_no_change()
+    finally:
+        setting.fp32_precision = before
 
 
 def test_a_plain_tensor_counts_as_a_weight():

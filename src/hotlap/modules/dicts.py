@@ -32,7 +32,7 @@ class _Tags:
         self.dicts = tuple(dicts)  # Held, so that their memory stays theirs.
         addresses = np.array([id(each) + _TAG_OFFSET for each in self.dicts])
         places = (addresses - addresses.min()) // _WORD
-        first = np.frombuffer(ctypes.c_uint64.from_address(int(addresses.min())), np.uint64)
+        first = np.ctypeslib.as_array((ctypes.c_uint64 * 1).from_address(int(addresses.min())))
         # Only `places` may be read in this view, so it stays out of reach of whatever copies or prints attributes.
         memory = np.lib.stride_tricks.as_strided(first, (places.max() + 1,), (_WORD,), writeable=False)
         self.read = lambda: memory[places].tobytes()
