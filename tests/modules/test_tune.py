@@ -253,6 +253,8 @@ def test_inspect_shows_the_tree_the_breaks_and_what_to_tune():
         ({"samples": X}, "list of calls"),
         ({"samples": []}, "empty"),
         ({"samples": [torch.ones(5)]}, "fails on sample 0"),
+        ({"samples": [X[:0]], "batch_sizes": [1, 4]}, r"shape \[0, 8\] is empty"),
+        ({"samples": [X[:0]], "dynamic": {"x": {0: (1, 4)}}}, "Give a sample that is not empty"),
         ({"call": 3}, "cannot be called"),
         ({"call": len}, "call no module"),
         ({"target": object()}, "holds none"),
@@ -274,3 +276,9 @@ def test_bad_arguments(options, message):
     with pytest.raises(hotlap.HotlapError, match=message):
         hotlap.tune(**{"target": model, "samples": [X], "backends": []} | options)
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("batch_sizes", [None, [1, 4]])
+def test_an_empty_sample_may_come_before_others(batch_sizes):
+    frozen(model := Net(), [X[:0], X], batch_sizes=batch_sizes)
+    assert all(torch.equal(model(x), Net()(x)) for x in (X[:0], X[:1])) and calls(model) == (2, 0)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from hotlap.errors import Unsupported
 from hotlap.graphs.calls import Tensors
 
 Sizes = tuple[tuple[int, ...], ...]  # of each tensor of one call
@@ -18,6 +19,14 @@ class Axis(NamedTuple):
 
 
 Shapes = tuple[tuple[int | Axis, ...], ...]
+
+
+class OutOfRange(Unsupported):
+    """A graph's ranges cannot be verified. `advice` is for a user who asked for them."""
+
+    def __init__(self, reason: str, advice: str = "Narrow batch_sizes or dynamic") -> None:
+        super().__init__(reason)
+        self.advice = advice
 
 
 def sizes_of(tensors: Sequence[torch.Tensor]) -> Sizes:
@@ -73,6 +82,9 @@ def resize(tensors: Tensors, shapes: Shapes, sizes: Mapping[Axis, int]) -> Tenso
     for tensor, shape in zip(tensors, shapes, strict=True):
         for index, axis in enumerate(shape):
             if isinstance(axis, Axis) and axis in sizes:
+                if sizes[axis] and not tensor.shape[index]:
+                    reason = f"a tensor of shape {list(tensor.shape)} is empty, so no other size can be made from it"
+                    raise OutOfRange(reason, "Give a sample that is not empty")
                 tensor = tensor.index_select(
                     index, torch.arange(sizes[axis], device=tensor.device) % tensor.shape[index]
                 )

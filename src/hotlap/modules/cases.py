@@ -12,15 +12,11 @@ from hotlap.errors import Unsupported, describe
 from hotlap.graphs.calls import Tensors, copies, flatten, same_values
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import snapshot_result
-from hotlap.graphs.shapes import corners, resize, sizes_of
+from hotlap.graphs.shapes import OutOfRange, corners, resize, sizes_of
 from hotlap.modules.record import Flat
 from hotlap.tuning.reference import reference_dtype, upcast
 from hotlap.tuning.search import Case
 from hotlap.tuning.verify import Expectation
-
-
-class OutOfRange(Unsupported):
-    """The original module fails at one end of a graph's ranges."""
 
 
 def make_cases(flat: Flat, graph: Graph, samples: Sequence[Tensors], ends_must_work: bool = False) -> list[Case]:

@@ -62,7 +62,9 @@ class Recorded:
 
     @property
     def samples(self) -> list[Tensors]:
-        return list({id(tensors): tensors for tensors in self.kept.values()}.values())
+        """Other sizes are made from the first, so those with an empty tensor come last."""
+        distinct = {id(tensors): tensors for tensors in self.kept.values()}.values()
+        return sorted(distinct, key=lambda tensors: sum(not tensor.numel() for tensor in tensors))
 
     def keep(self, tensors: Tensors) -> None:
         if len(self.seen) < FIRST_CALLS_KEPT:

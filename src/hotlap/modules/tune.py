@@ -12,8 +12,8 @@ from hotlap.backends import Backend, Runner
 from hotlap.backends.registry import find_backends
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.graphs.calls import Tensors, unflatten
-from hotlap.graphs.shapes import Axis, Ranges, learn, resize, sizes_of
-from hotlap.modules.cases import OutOfRange, make_cases
+from hotlap.graphs.shapes import Axis, OutOfRange, Ranges, learn, resize, sizes_of
+from hotlap.modules.cases import make_cases
 from hotlap.modules.profile import Node, Profile, profile
 from hotlap.modules.record import Recorded, Recorder, record
 from hotlap.modules.route import Route, TunedForward
@@ -173,10 +173,10 @@ class _Tuner:
         while True:
             ranges = {batch: (min(sizes), max(sizes))} if batch and sizes else {}
             graph.shapes = learn(recorded.seen, ranges | dict(declared))
-            timed = [of_batch(size) for size in (sizes[:1] if searching else sizes)] or samples
-            timed = list({sizes_of(tensors): tensors for tensors in timed}.values())
-            graph.usual_sizes = frozenset(map(sizes_of, timed))
             try:
+                timed = [of_batch(size) for size in (sizes[:1] if searching else sizes)] or samples
+                timed = list({sizes_of(tensors): tensors for tensors in timed}.values())
+                graph.usual_sizes = frozenset(map(sizes_of, timed))
                 cases = make_cases(flat, graph, samples, ends_must_work=bool(sizes or declared))
                 break
             except Exception as error:
@@ -185,7 +185,7 @@ class _Tuner:
                 elif not isinstance(error, OutOfRange):
                     raise
                 elif declared or flat.inner is self.workload.function:
-                    raise HotlapError(f"{graph.name}: {error}. Narrow batch_sizes or dynamic") from error
+                    raise HotlapError(f"{graph.name}: {error}. {error.advice}") from error
                 elif not sizes:
                     raise
                 else:
