@@ -1,16 +1,21 @@
 import json
+import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 from torch.testing import assert_close
 
 import hotlap
 from hotlap.graphs.calls import flatten, form_from_json, form_to_json, unflatten
+from hotlap.modules.digest import settings_digest
 from hotlap.tuning import saved
 from hotlap.tuning.saved import Archive
 from tests.models import calls, prompts, tiny
@@ -86,6 +91,92 @@ def test_elsewhere_it_rebuilds_from_the_choices_and_says_so(file, other_machine,
     assert "GPU was none, and is Abacus 9" in notes(model) and "Abacus 9" in caplog.text
     model = hotlap.load(Net(), file, backends=[Frozen(factor=1.05)])
     assert (winners(model), candidates(model)["frozen"]["status"]) == ({"forward": "eager"}, "wrong")
+
+
+CEILING = 50.0
+
+
+def below_ceiling(x):
+    return x.clamp(max=CEILING)
+
+
+class Limited(nn.Module):
+    """Its limits do not matter for X, so verifying on X tells nothing about them."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.config = nn.Parameter(torch.ones(8)), SimpleNamespace(limit=50.0, name_or_path="here")
+        self.mode, self.bounds, self._limit, self.tables = "open", (0, 50), torch.tensor(50.0), [torch.tensor(50.0)]
+        self.activation, self.last = torch.relu, partial(torch.clamp, max=50)
+        self.eval()
+
+    def cap(self, x):
+        return below_ceiling(x)
+
+    def forward(self, x):
+        x = (x * self.weight).clamp(*self.bounds).clamp(max=self.config.limit).clamp(max=self._limit)
+        x = self.last(self.activation(self.cap(x.minimum(self.tables[0]))))
+        return x.clamp(max=5) if self.mode in {"limited", "capped"} else x
+
+
+@pytest.fixture
+def limited(file):
+    pytest.importorskip("onnxruntime")
+    hotlap.save(model := hotlap.tune(Limited(), [X], strategy="onnxruntime"), file)
+    return model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, patch: setattr(model, "mode", "limited"),
+        lambda model, patch: setattr(model.config, "limit", 5.0),
+        lambda model, patch: setattr(model, "bounds", (0, 5)),
+        lambda model, patch: model._limit.fill_(5),
+        lambda model, patch: model.tables[0].fill_(5),
+        lambda model, patch: setattr(model, "activation", nn.functional.relu6),
+        lambda model, patch: setattr(model, "last", partial(torch.clamp, max=5)),
+        lambda model, patch: patch.setitem(globals(), "CEILING", 5.0),
+    ],
+)
+def test_an_artefact_is_not_used_for_other_settings(limited, file, monkeypatch, change):
+    change(model := Limited(), monkeypatch)
+    expected = model(X * 9)
+    assert_close(hotlap.load(model, file)(X * 9), expected)
+    assert expected.max() < 9 and calls(model) == (1, 0) and "code or settings differ" in notes(model)
+
+
+def test_a_setting_changed_before_saving_is_not_taken_for_the_artefacts(limited, file):
+    model = Limited()
+    limited.mode = model.mode = "limited"
+    hotlap.save(limited, file)
+    assert hotlap.load(model, file)(X * 9).max() == 5
+
+
+def test_the_same_settings_need_no_build(limited, file, monkeypatch):
+    monkeypatch.delattr("hotlap.backends.onnxruntime.OnnxRuntime.build")
+    model = Limited().train()
+    model.config.name_or_path = "elsewhere"
+    assert (winners(hotlap.load(model, file)), notes(model)) == ({"forward": "onnxruntime"}, "")
+
+
+@pytest.mark.slow
+def test_the_digest_of_settings_is_the_same_in_every_process():
+    pytest.importorskip("diffusers")
+    script = """
+from diffusers import UNet2DModel
+from hotlap.modules.digest import settings_digest
+from tests.modules.test_saving import Limited, tiny
+print([settings_digest(model) for model in (UNet2DModel(block_out_channels=[32] * 4), Limited(), tiny())])
+"""
+    run = partial(subprocess.check_output, [sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+    assert len({run(env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"}) == 1
+
+
+def test_settings_may_hold_anything():
+    model = Limited()
+    model.tables += [model.tables, model, torch.eye(2).to_sparse(), {None: object()}, print, model.forward]
+    assert settings_digest(model) == settings_digest(model) != settings_digest(Limited())
 
 
 @pytest.mark.parametrize(("cache", "backend"), [("static", "fused"), ("no_cache", "eager")])

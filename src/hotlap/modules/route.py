@@ -13,6 +13,7 @@ from hotlap.errors import Unsupported, describe
 from hotlap.graphs.calls import Binder, Tensors, flatten, unflatten
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.shapes import misfit, sizes_of
+from hotlap.modules.digest import settings_digest
 from hotlap.modules.record import Flat, key_of
 from hotlap.modules.watch import Watch
 from hotlap.tuning.attach import Override
@@ -44,6 +45,8 @@ class Route:
         self.key, self.outputs = key_of(self.flat.inputs, self.samples[0]), self.flat.outputs
         self.names = self.flat.names(self.samples[0])
         self.copies_weights = self.runner is not None and not hasattr(self.runner, "rebind")
+        # Taken now, because the module may have changed by the time that it is saved.
+        self.settings = settings_digest(self.flat.inner) if hasattr(self.runner, "artefact") else None
         # A replay runs none of the module's code, so the look at the module can happen while the GPU works.
         self.replay: Runner | None = None if self.copies_weights else getattr(self.runner, "replay", None)
 

@@ -13,6 +13,7 @@ from hotlap.graphs.calls import Tensors, copies, flatten, form_from_json, form_t
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.shapes import Axis
 from hotlap.modules.cases import make_cases
+from hotlap.modules.digest import settings_digest
 from hotlap.modules.record import Flat
 from hotlap.modules.route import Route, TunedForward
 from hotlap.modules.workload import device_of, inference_on, paths_of
@@ -55,6 +56,7 @@ def _dump(tuned: TunedForward, route: Route, archive: Archive) -> dict[str, Any]
         "device": device_of([tuned.owner]).type,
         "samples": [dump_tensors(tensors, archive) for tensors in route.samples],
         "artefact": artefact and archive.keep(artefact()),
+        "settings": route.settings,
         "weights": weights_digest(tuned.owner) if holds_weights else None,
     }
 
@@ -94,12 +96,6 @@ class _Loader:
         flat = Flat(self.module, form_from_json(data["inputs"]), None)
         if name == "eager":
             return Route(graph, flat, samples, name, None)
-        artefact = None if self.rebuild or data["artefact"] is None else self.archive.bytes_at(data["artefact"])
-        if artefact is not None and data["weights"] not in (None, data["weights"] and weights_digest(self.module)):
-            raise HotlapError(
-                f"the file's {name} artefact for {graph.name} holds other weights than this model's: "
-                "load the weights that it was saved with, or tune and save again"
-            )
         try:
             backend = find_backend(name, self.own)
         except HotlapError:
@@ -112,6 +108,7 @@ class _Loader:
             cases = make_cases(flat, graph, samples)
         except (Unsupported, TypeError, ValueError, RuntimeError) as error:
             raise HotlapError(f"the file was made for another model: its samples fail here ({error})") from error
+        artefact = self._artefact(data)  # The calls above have filled the module's caches, as tuning had.
         trial, candidate = Trial(cases, lambda _: None, samples[0][0].device), Candidate(name)
         runner = build_and_verify(
             flat, graph, backend if artefact is None else _Saved(backend, artefact), trial, candidate
@@ -127,6 +124,23 @@ class _Loader:
         self.findings.notes.append(f"{graph.name} runs eager, because {name} does not work here: {candidate.reason}.")
         choice.candidates[name], choice.winner, choice.candidates["eager"].status = candidate, "eager", "won"
         return Route(graph, flat, samples, "eager", None)
+
+    def _artefact(self, data: dict[str, Any]) -> bytes | None:
+        """None if the runner has to be built."""
+        if self.rebuild or data["artefact"] is None:
+            return None
+        if "settings" in data and data["settings"] != settings_digest(self.module):  # Early files have none.
+            self.findings.notes.append(
+                f"{data['graph']} was built again from the saved choice, because the model's code or settings differ. "
+                "The timings are the old ones."
+            )
+            return None
+        if data["weights"] is not None and data["weights"] != weights_digest(self.module):
+            raise HotlapError(
+                f"the file's {data['backend']} artefact for {data['graph']} holds other weights than this model's: "
+                "load the weights that it was saved with, or tune and save again"
+            )
+        return self.archive.bytes_at(data["artefact"])
 
 
 class _Saved:

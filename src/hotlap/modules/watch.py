@@ -18,7 +18,7 @@ from hotlap.modules.state import BOOKKEEPING
 from hotlap.tuning.attach import Override, is_replaced
 from hotlap.tuning.hooks import GLOBAL_HOOKS, has_user_hooks
 
-_PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
+PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype)
 _SAMPLED_BYTES = 16
 _edits = operator.attrgetter("_version")
 _fp32_precision = torch._C._get_fp32_precision_getter  # What torch.backends calls, ten times as slowly.
@@ -56,9 +56,9 @@ class Watch:
             if layer is not module:  # The module's own hooks run around its forward, tuned or not.
                 self.dicts += (layer._forward_hooks, layer._forward_pre_hooks)
             settings[path or "the module"] = (type(layer), tuple(layer._modules))
-            for name, value in _attributes(layer):
+            for name, value in attributes_of(layer):
                 settings[f"{path}.{name}".lstrip(".")] = self._note(value)
-                if _holds_settings(name, value) and hasattr(value, "__dict__") and id(value) not in configs:
+                if holds_settings(name, value) and hasattr(value, "__dict__") and id(value) not in configs:
                     configs.add(id(value))
                     self.dicts.append(vars(value))
                     settings |= {f"{path}.{name}.{k}".lstrip("."): self._note(v) for k, v in vars(value).items()}
@@ -106,22 +106,24 @@ class Watch:
         return _plain(value)
 
 
-def _holds_settings(name: str, value: Any) -> bool:
+def holds_settings(name: str, value: Any) -> bool:
     return name == "config" or isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value))
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, _PLAIN):
+    if isinstance(value, PLAIN):
         return repr(value)
     value = getattr(value, "__func__", value) if callable(value) else value
     return id(value), value  # Held, so that no other object can get its id.
 
 
-def _attributes(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    own = [
-        kind for kind in reversed(type(layer).__mro__) if not kind.__module__.startswith(("torch.", "transformers."))
-    ]
-    defaults = {k: v for kind in own for k, v in vars(kind).items() if isinstance(v, _PLAIN) and k[:2] != "__"}
+def own_classes(layer: nn.Module) -> list[type]:
+    return [k for k in reversed(type(layer).__mro__) if not k.__module__.startswith(("torch.", "transformers."))]
+
+
+def attributes_of(layer: nn.Module) -> Iterator[tuple[str, Any]]:
+    own = own_classes(layer)
+    defaults = {k: v for kind in own for k, v in vars(kind).items() if isinstance(v, PLAIN) and k[:2] != "__"}
     for name, value in (defaults | vars(layer) | layer._parameters | layer._buffers).items():
         if name not in BOOKKEEPING and name != "forward" and not isinstance(value, Override):
             yield name, value

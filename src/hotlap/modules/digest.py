@@ -1,0 +1,125 @@
+"""A digest of what an artefact has compiled in: a module's code and settings. It is the same in every process.
+
+Verifying an artefact on the saved calls is not enough, because a setting such as a limit may matter only for others.
+"""
+
+import contextlib
+import dis
+import functools
+import hashlib
+import inspect
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hotlap.modules.watch import PLAIN, attributes_of, holds_settings, own_classes
+
+# What transformers and diffusers note about how a model was loaded.
+_NO_EFFECT = frozenset(
+    {
+        "name_or_path",
+        "_name_or_path",
+        "_commit_hash",
+        "transformers_version",
+        "_is_hf_initialized",
+        "_use_default_values",
+    }
+)
+
+
+def settings_digest(module: nn.Module) -> str:
+    describer, parts = _Describer(), []
+    for path, layer in module.named_modules():
+        settings = {name: value for name, value in attributes_of(layer) if not _is_weight(layer, name, value)}
+        parts.append(f"{path} {type(layer).__name__} {describer.fields(settings)}")
+    classes = dict.fromkeys(kind for layer in module.modules() for kind in own_classes(layer))
+    # Only methods that a call may reach: others, such as one that uploads the model, read what varies by process.
+    left = [(name, value) for kind in classes for name, value in vars(kind).items() if _is_code(value)]
+    while reached := [method for method in left if method[0] in describer.names]:
+        left = [method for method in left if method not in reached]
+        parts.append(describer.text(tuple(reached)))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _is_weight(layer: nn.Module, name: str, value: Any) -> bool:
+    """Its values are either read at each call, or part of the weights' digest."""
+    return isinstance(value, torch.Tensor) and not (name.startswith("_") and name in vars(layer))
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, types.FunctionType | staticmethod | classmethod | property)
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self.seen: dict[int, tuple[Any, int]] = {}  # Each value is held, so that no other object can get its id.
+        self.names = {"forward", "__call__", "__getattr__", "__getitem__"}  # and all that the code so far mentions
+
+    def fields(self, values: dict[str, Any], package: str | None = None) -> str:
+        names = sorted(values.keys() - _NO_EFFECT)
+        return str([f"{name}={self.text(values[name], name, package)}" for name in names])
+
+    def text(self, value: Any, name: str = "", package: str | None = None) -> str:
+        """`package` is that of the function which refers to `value`. Functions of other packages are only named."""
+        if isinstance(value, (*PLAIN, bytes, complex, range, slice, torch.device)):
+            return repr(value)
+        if isinstance(value, set | frozenset):
+            return str(sorted(self.text(item) for item in value))
+        if isinstance(value, tuple):
+            return f"({', '.join(self.text(item, package=package) for item in value)})"
+        if id(value) in self.seen:
+            return f"#{self.seen[id(value)][1]}"
+        self.seen[id(value)] = (value, len(self.seen))
+        if isinstance(value, list):
+            return self.text(tuple(value), package=package)
+        if isinstance(value, dict):
+            return self.text(tuple(item for item in value.items() if item[0] not in _NO_EFFECT), package=package)
+        if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+            return _contents(value)
+        if isinstance(value, functools.partial):
+            return self.text((value.func, value.args, value.keywords), package=package)
+        if isinstance(value, types.MethodType | staticmethod | classmethod | property):
+            return self.text(value.fget if isinstance(value, property) else value.__func__, package=package)
+        if isinstance(value, types.FunctionType):
+            return self._function(inspect.unwrap(value), package)
+        if isinstance(value, types.CodeType):
+            self.names.update(value.co_names)
+            return self.text((value.co_code, value.co_names, value.co_consts))
+        if holds_settings(name, value) and hasattr(value, "__dict__"):
+            return self.fields(vars(value), package)
+        return _name_of(value)
+
+    def _function(self, function: Any, package: str | None) -> str:
+        home = str(getattr(function, "__module__", "")).partition(".")[0]
+        if not inspect.isfunction(function) or home in ("torch", "transformers") or package not in (None, home):
+            return _name_of(function)
+        scope = {name: function.__globals__.get(name) for name in _globals_read(function.__code__)}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # It is not assigned yet.
+                scope[name] = cell.cell_contents
+        code = (function.__code__, function.__defaults__, function.__kwdefaults__)
+        return self.text(code, package=home) + self.fields(scope, home)
+
+
+def _globals_read(code: types.CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _globals_read(constant)
+
+
+def _contents(array: Any) -> str:
+    try:
+        flat = torch.as_tensor(array).detach().cpu().contiguous().view(-1)
+        return f"{array.shape} {hashlib.sha256(flat.view(torch.uint8).numpy().data).hexdigest()}"
+    except (TypeError, ValueError, RuntimeError):  # It holds objects, or is sparse or offloaded.
+        return _name_of(array)
+
+
+def _name_of(value: Any) -> str:
+    named = isinstance(value, type | types.ModuleType) or inspect.isroutine(value)
+    return str(getattr(value, "__name__", "")) if named else type(value).__name__
