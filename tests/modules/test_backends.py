@@ -1,5 +1,8 @@
 """The real backends. On a machine with a GPU, those that can use it do."""
 
+import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -105,6 +108,20 @@ def test_torchao_reports_its_change_and_leaves_the_weights_alone():
     assert 1e-4 < found["error"] < 0.1 and "changes the outputs by" in found["reason"]
     assert not torch.equal(model(x), stock(x)) and calls(model) == (1, 0)
     assert torch.equal(hotlap.untune(model)(x), stock(x))
+
+
+@slow
+@pytest.mark.parametrize(
+    "code",
+    [
+        "hotlap.tune(torch.nn.Sequential(torch.nn.Linear(8, 8)).eval(), [torch.ones(2, 8)], strategy='torchao')",
+        "import hotlap.api, transformers.modeling_utils",  # It imports torchao if that is installed.
+    ],
+)
+def test_torchao_prints_nothing(code):
+    pytest.importorskip("torchao")
+    done = subprocess.run([sys.executable, "-c", f"import hotlap, torch; {code}"], capture_output=True, text=True)
+    assert done.returncode == 0 and not re.search("torchao|Enum|Int8Tensor", done.stderr), done.stderr
 
 
 @slow

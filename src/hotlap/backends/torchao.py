@@ -1,12 +1,14 @@
 """Quantises a copy of the linear layers with torchao, and compiles it. It changes results, so it is never a default."""
 
 import copy
+import logging
 
 from torch import nn
 
 from hotlap.backends import Runner, require
 from hotlap.backends.cuda_graph import replayed_if_possible
 from hotlap.backends.dynamo import Compiled
+from hotlap.backends.export import quietly
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.graphs.graph import Graph
 
@@ -16,6 +18,15 @@ SCHEMES = {
     "float8": "Float8WeightOnlyConfig",
     "float8_dynamic": "Float8DynamicActivationFloat8WeightConfig",
 }
+
+
+def _is_not_about_torchao(record: logging.LogRecord) -> bool:
+    arguments = record.args if isinstance(record.args, tuple) else ()
+    return not any(isinstance(each, type) and each.__module__.startswith("torchao.") for each in arguments)
+
+
+# PyTorch objects to how torchao registers its enums. transformers imports it too, whether or not it is used.
+logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_torchao)
 
 
 class TorchAo:
@@ -29,6 +40,12 @@ class TorchAo:
 
     def build(self, module: nn.Module, graph: Graph) -> Runner:
         require("torchao")
+        with quietly("torchao"):
+            compiled = Compiled(self._quantised(module), "inductor", graph.shapes)
+            compiled(*graph.examples[0])  # The compiler warns about torchao's tensors when it first meets them.
+        return _OnCopiedWeights(replayed_if_possible(compiled, module, graph))
+
+    def _quantised(self, module: nn.Module) -> nn.Module:
         from torchao import quantization
 
         if not any(isinstance(layer, nn.Linear) for layer in module.modules()):
@@ -36,7 +53,7 @@ class TorchAo:
         # Quantising replaces a layer's weight and never writes to it, so the copy can start from the same tensors.
         twin = copy.deepcopy(module, {id(weight): weight for weight in module.parameters()})
         quantization.quantize_(twin, getattr(quantization, SCHEMES[self.scheme])(set_inductor_config=False))
-        return _OnCopiedWeights(replayed_if_possible(Compiled(twin, "inductor", graph.shapes), module, graph))
+        return twin
 
 
 class _OnCopiedWeights:
