@@ -8,17 +8,21 @@ contenders take turns.
 """
 
 import argparse
+import contextlib
 import copy
 import multiprocessing
 import statistics
+import threading
 import time
 from collections.abc import Callable
+from multiprocessing.connection import wait
 from typing import Any
 
 import torch
 from transformers import BertConfig, BertModel, ResNetConfig, ResNetForImageClassification
 
 import hotlap
+from hotlap.graphs.calls import unflatten
 from hotlap.tuning.timing import clock
 
 BATCH_SIZES = (1, 32)
@@ -64,7 +68,7 @@ def fill_the_rivals_cache(name: str, batch: int, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def measure(name: str, dtype: torch.dtype, backends: list[str] | None, all_built: Any, one_at_a_time: Any) -> None:
+def measure(name: str, dtype: torch.dtype, backends: list[str], all_built: Any, one_at_a_time: Any) -> None:
     try:
         eager, tuned = build(name, dtype), build(name, dtype)
         hotlap.tune(tuned, [inputs_for(name, 2, dtype)], batch_sizes=BATCH_SIZES, backends=backends)
@@ -75,7 +79,8 @@ def measure(name: str, dtype: torch.dtype, backends: list[str] | None, all_built
             for model in [*models.values()] * 4:
                 model(**inputs)
     finally:
-        all_built.wait()
+        with contextlib.suppress(threading.BrokenBarrierError):
+            all_built.wait()
     with one_at_a_time:
         for batch, inputs in batches.items():
             took = latencies({label: lambda m=model, x=inputs: m(**x) for label, model in models.items()})
@@ -89,22 +94,34 @@ def measure(name: str, dtype: torch.dtype, backends: list[str] | None, all_built
 
 
 def measure_routing(name: str, tuned: Any, inputs: dict[str, torch.Tensor]) -> None:
-    """What a tuned call takes beyond its winner called directly, and how much host time hides behind the GPU's."""
+    """What a tuned call takes beyond its winner called directly, with the winner routed as each kind of runner is."""
     (route,) = tuned.forward.routes.values()
     if route.runner is None:
-        print(f"{name}: eager won, so there is no routing to measure")
+        print(f"{name}: eager won, so there is no routing to measure", flush=True)
         return
-    tensors = list(inputs.values())
-    took = latencies({"routed": lambda: tuned.forward(**inputs), "bare": lambda: route.runner(*tensors)}, 5 * ROUNDS)
-    look = clock(tuned.forward.watch.sees_no_change, torch.device("cpu"), 2000)
-    added = took["routed"] - took["bare"]
-    print(f"{name} routing: adds {added * 1e6:.1f} us; the look at the model takes the host {look * 1e6:.1f} us")
+    kinds = {"behind a CUDA graph": (route.replay, False)} if route.replay else {}
+    kinds |= {"on the model's weights": (None, False), "on a copy of the weights": (None, True)}
+    tensors, watch = list(inputs.values()), tuned.forward.watch
+    calls = {"routed": lambda: tuned.forward(**inputs), "bare": lambda: route.runner(*tensors)}
+    for kind, (replay, copies_weights) in kinds.items():
+        route.replay, route.copies_weights = replay, copies_weights
+        took = latencies(calls, 2 * ROUNDS)
+        print(f"{name} routing, {kind}: adds {(took['routed'] - took['bare']) * 1e6:.1f} us", flush=True)
+    outputs = route.runner(*tensors)
+    parts = {
+        "the look at the model": watch.sees_no_change,
+        "of which its dicts": watch.dicts_are_unchanged,
+        "the look at the weights' values": watch.values,
+        "building the result": lambda: unflatten(route.outputs, iter(outputs)),
+    }
+    cells = (f"{part} {clock(call, torch.device('cpu'), 1000) * 1e6:.1f} us" for part, call in parts.items())
+    print(f"{name} on the host: {', '.join(cells)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["resnet", "bert"], help="resnet, bert or both")
-    parser.add_argument("--backends", nargs="+")
+    parser.add_argument("--backends", nargs="+", default=["cuda_graph", "inductor"])
     parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
     options = parser.parse_args()
     if set(options.models) - {"resnet", "bert"} or not torch.cuda.is_available():
@@ -116,6 +133,10 @@ def main() -> None:
     processes = [spawn.Process(target=function, args=arguments) for function, arguments in jobs]
     for process in processes:
         process.start()
+    running = {process.sentinel: process for process in processes[: len(options.models)]}
+    while running:
+        running.pop(wait(running)[0]).join()
+        shared[0].abort()  # One that was killed must not keep the other waiting.
     for process in processes:
         process.join()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {dtype}, {time.perf_counter() - start:.0f} s")
