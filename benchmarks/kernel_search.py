@@ -25,18 +25,18 @@ from hotlap.llm.plan import Parts
 from hotlap.llm.state import State
 
 VECTOR = [(2, 1024, 4), (4, 512, 2), (4, 1024, 4), (8, 512, 2), (8, 1024, 4), (4, 256, 1)]
-MATRIX = [(16, 256, 2, 4), (16, 512, 4, 3), (32, 128, 2, 5), (32, 256, 4, 5), (64, 128, 4, 4), (64, 256, 4, 4)]
-SPLITS = [(32, 1, 2), (32, 2, 3), (64, 2, 2), (64, 4, 3)]
+MATRIX = [(32, 128, 2, 5), (64, 128, 4, 3), (64, 128, 4, 4), (64, 64, 4, 6), (64, 256, 4, 3), (64, 256, 4, 4)]
+SPLITS = [(32, 1, 2), (32, 2, 3), (64, 2, 2), (64, 4, 2), (64, 4, 3)]
 
 
-def widened(options: Options, batch: int) -> Options:
-    splits = [Split(parts, *shape) for parts in ((4, 8, 16) if batch == 1 else (1, 2)) for shape in SPLITS]
+def widened(role: str, batch: int) -> list[Tile] | list[Split]:
+    if role == "attention":
+        return [Split(parts, *shape) for parts in ((4, 8, 16) if batch == 1 else (1, 2)) for shape in SPLITS]
     if batch == 1:
-        tiles = [Tile(*shape, depth) for shape in VECTOR for depth in (1, 2, 4)]
-    else:
-        tiles = [Tile(*shape, ahead) for shape in MATRIX for ahead in (0, 512, 2048)]
-    more = {role: splits if role == "attention" else tiles for role in options}
-    return {role: list(dict.fromkeys(listed + more[role])) for role, listed in options.items()}
+        return [Tile(*shape, depth) for shape in VECTOR for depth in (1, 2, 4)]
+    if role in ("out", "down"):
+        return [Tile(*shape, ahead, parts) for shape in MATRIX[:5] for ahead in (0, 512) for parts in (2, 4, 8)]
+    return [Tile(*shape, ahead) for shape in MATRIX for ahead in ((0,) if role == "head" else (0, 512, 1024))]
 
 
 def set_up(job: str, layers: int) -> tuple[FusedStep, State, Options]:
@@ -46,7 +46,8 @@ def set_up(job: str, layers: int) -> tuple[FusedStep, State, Options]:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).eval()
     parts = Parts(model, "static", quantize[0] if quantize else None)
     step, state = shortened(FusedStep(*weights_and_card(parts.step.call.model)), parts.layout, int(batch), layers)
-    return step, state, widened(step.options(state.batch, state.keys[0]), state.batch)
+    usual = step.options(state.batch, state.keys[0])
+    return step, state, {role: list(dict.fromkeys(usual[role] + widened(role, state.batch))) for role in usual}
 
 
 def seconds(step: FusedStep, state: State, settings: Settings) -> float:
@@ -70,7 +71,7 @@ def search(job: str) -> None:
     for last in (False, True):  # The kernels overlap, so the best for one depends on its neighbours.
         for role in ranked:
             times = {option: seconds(step, state, best | {role: option}) for option in ranked[role]}
-            ranked[role] = sorted(times, key=times.__getitem__)
+            ranked[role] = sorted(times, key=times.__getitem__)[:10]
             best[role] = ranked[role][0]
             if last:
                 shown = (f"{'/'.join(map(str, dataclasses.astuple(o)))} {times[o] * 1e6:.0f}" for o in ranked[role][:8])

@@ -8,7 +8,7 @@ from hotlap.kernels.attention import Split, attend
 from hotlap.kernels.embed import embed
 from hotlap.kernels.linear import Projection, Tile, linear
 from hotlap.kernels.low_rank import LowRank
-from hotlap.kernels.norm import Norm
+from hotlap.kernels.norm import Norm, rms_norm
 from hotlap.kernels.settings import Card
 from hotlap.kernels.span_attention import attend_span
 from hotlap.kernels.wide_linear import wide_linear
@@ -42,7 +42,7 @@ def rms(x, norm):
     [
         ([37], ""),
         ([40, 9, 21], "norm bias"),
-        ([33], "residual bias"),
+        ([33], "residual bias adapters"),
         ([35, 35], "norm gated bias adapters"),
         ([70], "gated bias adapters"),
         ([24, 17, 17], "norm adapters"),
@@ -80,7 +80,12 @@ def test_linear(dtype, batch, kind, sizes, features):
     if kind == "wide":
         wide_linear(x, projections, out, norm=norm, **flags)
     else:
-        linear(x, projections, out, Tile(16, 32, warps=4, depth=2), overlap=OVERLAP, norm=norm, **flags)
+        tile = Tile(16, 32, warps=4, depth=2, ahead=128, parts=3)
+        parts = linear(x, projections, out, tile, overlap=OVERLAP, norm=norm, **flags)
+        if parts is not None:
+            after = Norm(rand(dtype, out.shape[1]), 0.1)
+            normed = rms_norm(out, after, overlap=OVERLAP, plus=parts)
+            assert relative_error([normed], [rms(want, after)]) < TOLERANCE[dtype]
     assert relative_error([out], [want]) < TOLERANCE[dtype]
 
 

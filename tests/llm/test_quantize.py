@@ -66,7 +66,7 @@ def test_a_row_of_zeros_stays_zero():
 
 def test_a_wrong_kernel_does_not_pass_as_quantisation(monkeypatch):
     def off(x, projections, *args, linear=fused.linear, **options):
-        linear(x, [one._replace(scale=one.scale * 1.002) for one in projections], *args, **options)
+        return linear(x, [one._replace(scale=one.scale * 1.002) for one in projections], *args, **options)
 
     monkeypatch.setattr(fused, "linear", off)
     model = hotlap.tune(tiny(), quantize="fp8", backends=["fused"], batch_sizes=[1])

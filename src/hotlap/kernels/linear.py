@@ -31,6 +31,7 @@ class Tile:
     warps: int
     depth: int  # tiles in flight
     ahead: int = 0  # columns that the matrix kernel fetches into L2 while it waits for its inputs
+    parts: int = 1  # programs among which the matrix kernel shares a residual layer's columns
 
 
 @triton.jit
@@ -156,20 +157,22 @@ def _load_operand(pointers, inside, like, FORMAT: tl.constexpr):
 def _gemm(
     X, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, batch,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
+    BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, PARTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr, AHEAD: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
     sample = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
-    column = tl.arange(0, COLUMNS)
+    SHARE: tl.constexpr = (K + PARTS * COLUMNS - 1) // (PARTS * COLUMNS) * COLUMNS
+    part = tl.program_id(2)
+    column = part * SHARE + tl.arange(0, COLUMNS)
     starts = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K
     at = starts + column[None, :]
     inputs = X + sample[None, :] * K + column[:, None]
 
     if OVERLAP and AHEAD > 0:
-        lines = starts + tl.minimum(tl.arange(0, AHEAD // 64) * 64, K - 1)[None, :]
+        lines = starts + tl.minimum(part * SHARE + tl.arange(0, AHEAD // 64) * 64, K - 1)[None, :]
         prefetch(weight + lines)
         if GATED:
             prefetch(W1 + lines)
@@ -177,8 +180,8 @@ def _gemm(
 
     y = tl.zeros((ROWS, BATCH), tl.float32)
     up = tl.zeros((ROWS, BATCH), tl.float32)
-    for start in range(0, K, COLUMNS):
-        inside = (start + column < K) | (K % COLUMNS == 0)
+    for start in range(0, SHARE, COLUMNS):
+        inside = (start + column < K) | (SHARE * PARTS == K)
         x = tl.load(inputs + start, inside[:, None] & (sample < batch)[None, :], 0.0)
         y = tl.dot(_load_operand(weight + at + start, inside, x, FORMAT), x, y, input_precision="ieee")
         if GATED:
@@ -186,21 +189,18 @@ def _gemm(
 
     line, place = sample[None, :].to(tl.int64) * (N0 + N1 + N2), offset + row[:, None]
     wanted = (row < rows)[:, None] & (sample < batch)[None, :]
-    y *= _row_values(_pick(index, S0, S1, S2), row, rows, FORMAT != "", 1.0)[:, None]
-    y += _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)[:, None]
+    added = _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)[:, None]
     if EXTRA is not None:
-        y += tl.load(EXTRA + line * (1 + GATED) + place, wanted)
+        added = added + tl.load(EXTRA + line * (1 + GATED) + place, wanted)
+    y *= _row_values(_pick(index, S0, S1, S2), row, rows, FORMAT != "", 1.0)[:, None]
+    y += tl.where(part == 0, added, 0.0)
     if GATED:
         up *= _row_values(S1, row, rows, FORMAT != "", 1.0)[:, None]
         up += _row_values(B1, row, rows, BIAS, 0.0)[:, None]
         if EXTRA is not None:
             up += tl.load(EXTRA + line * 2 + N0 + place, wanted)
         y *= tl.sigmoid(y) * up
-    outputs = Y + line + place
-    if RESIDUAL:
-        y += tl.load(outputs, wanted).to(tl.float32)
-        tl.debug_barrier()
-    tl.store(outputs, y, wanted)
+    tl.store(Y + line * PARTS + part * (N0 + N1 + N2) + place, y, wanted)
 
 
 def batch_block(batch: int) -> int:
@@ -218,15 +218,20 @@ def linear(
     norm: Norm | None = None,
     gated: bool = False,
     residual: bool = False,
-) -> None:
+    plus: torch.Tensor | None = None,
+) -> torch.Tensor | None:
     """Write the projections of `x` [batch, inputs], side by side, to `out`.
 
     `norm` applies to `x` first. `gated` writes silu(first half) * second half, where the halves are two
     projections or one. `residual` adds to what `out` holds.
+
+    For a batch, a residual layer leaves `out` alone and returns its result in parts. The next layer takes them as
+    `plus`, and its norm adds them to `x`: so more programs share the work, and no kernel is needed to join them.
     """
     batch, inputs = x.shape
     if batch > 1 and norm is not None:
-        x, norm = rms_norm(x, norm, overlap=overlap), None
+        x, norm, plus = rms_norm(x, norm, overlap=overlap, plus=plus), None, None
+    assert plus is None and not (gated and residual)
     extra = _adapted(x, projections, norm, overlap)
 
     parts = 2 if gated and len(projections) == 1 else 1
@@ -242,21 +247,24 @@ def linear(
     assert all(weight.shape[1] == inputs and weight.dtype == weights[0].dtype for weight in weights)
 
     weights = [weight.view(torch.int8) for weight in weights] if kind else weights
-    pointers = (*(weights * 3)[:3], *((biases or weights) * 3)[:3], *((scales or weights) * 3)[:3], extra, out)
+    pointers = (*(weights * 3)[:3], *((biases or weights) * 3)[:3], *((scales or weights) * 3)[:3], extra)
     blocks = sum(triton.cdiv(size, tile.rows) for size in sizes)
     columns = min(tile.columns, max(16, triton.next_power_of_2(inputs)))
     settings = {
         **dict(zip(("N0", "N1", "N2"), [*sizes, 0, 0], strict=False)),
-        "K": inputs, "BIAS": bool(biases), "FORMAT": kind, "GATED": gated, "RESIDUAL": residual,
+        "K": inputs, "BIAS": bool(biases), "FORMAT": kind, "GATED": gated,
         "ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.warps, "OVERLAP": overlap, "launch_pdl": overlap,
     }  # fmt: skip
     if batch == 1:
         gain, eps = norm or (None, 0.0)
-        _gemv[(blocks,)](x, gain, *pointers, eps, DEPTH=min(tile.depth, triton.cdiv(inputs, columns)), **settings)
-    else:
-        block = batch_block(batch)
-        settings |= {"BATCH": block, "AHEAD": tile.ahead, "num_stages": tile.depth}
-        _gemm[blocks, triton.cdiv(batch, block)](x, *pointers, batch, **settings)
+        depth = min(tile.depth, triton.cdiv(inputs, columns))
+        _gemv[(blocks,)](x, gain, *pointers, out, eps, DEPTH=depth, RESIDUAL=residual, **settings)
+        return None
+    block, shares = batch_block(batch), tile.parts if residual else 1
+    result = out.new_empty(batch, shares, sum(sizes), dtype=torch.float32) if residual else out
+    settings |= {"BATCH": block, "PARTS": shares, "AHEAD": tile.ahead, "num_stages": tile.depth}
+    _gemm[blocks, triton.cdiv(batch, block), shares](x, *pointers, result, batch, **settings)
+    return result if residual else None
 
 
 def _adapted(

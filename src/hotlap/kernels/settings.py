@@ -43,7 +43,7 @@ class Card:
 
 def tiles_for(card: Card, batch: int, projections: list[Projection], gated: bool = False) -> list[Tile]:
     if INTERPRETED:  # It runs one program at a time, so few large ones are best.
-        return [Tile(64, 64, warps=4, depth=1), Tile(64, 32, warps=4, depth=2)]
+        return [Tile(64, 64, warps=4, depth=1, parts=2), Tile(64, 32, warps=4, depth=2)]
     weight, outputs = projections[0].weight, sum(len(part.weight) for part in projections)
     if batch > 1:
         likely = (1 if batch <= 16 else 2) if outputs <= 4096 else (0 if batch <= 16 else 3)

@@ -26,9 +26,28 @@ def positions_of(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
 
 
+def has_generation_settings(config: Any) -> bool:
+    """`generate` refuses such a model config. Finding out takes it longer than all its other preparations."""
+    return bool(config._get_generation_parameters())
+
+
 def resolve_config(model: Any, config: GenerationConfig | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The settings that `generate` would arrive at, and the options that it would pass on to the model."""
-    return model._prepare_generation_config(config, **options)  # type: ignore[no-any-return]
+    if config is not None:
+        return model._prepare_generation_config(config, **options)  # type: ignore[no-any-return]
+    resolved, _ = model._prepare_generation_config(GenerationConfig())  # This leaves out the check above.
+    others = resolved.update(**options)
+    if resolved.cache_implementation == "hybrid":
+        resolved.cache_implementation = None
+    return resolved, others
+
+
+def with_resolved_config(model: Any, config: GenerationConfig, others: dict[str, Any]) -> Any:
+    """A stand-in for `model` in `generate`, which does not resolve the settings a second time."""
+    stand_in = object.__new__(type(model))
+    vars(stand_in).update(vars(model))
+    vars(stand_in)["_prepare_generation_config"] = lambda _, **left: (config, {k: left[k] for k in others if k in left})
+    return stand_in
 
 
 def pad_token(config: GenerationConfig) -> torch.Tensor | None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from transformers import GenerationMixin
 
 from hotlap.errors import Unsupported
 from hotlap.llm import compat
+from hotlap.modules.dicts import watch_dicts
 from hotlap.tuning.attach import is_replaced
-from hotlap.tuning.hooks import has_global_hooks, has_user_hooks
+from hotlap.tuning.hooks import GLOBAL_HOOKS, has_global_hooks, has_user_hooks
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,40 @@ class Condition:
     bound: Hashable  # If this changes, steps that hold on to addresses and constants have to be built again.
 
 
+class Glance:
+    """Tells in a twentieth of `examine`'s time that its answer would still be the same. It runs before every call."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules = list(model.modules())
+        own = [
+            (vars(m), m._parameters, m._buffers, m._modules, m._forward_hooks, m._forward_pre_hooks)
+            for m in self.modules
+        ]
+        self.dicts_are_unchanged = watch_dicts([*GLOBAL_HOOKS, vars(model.config), *chain.from_iterable(own)])
+        self.adapters = [module for module in self.modules if compat.adapter_state(module) is not None]
+        self.tensors = [*model.parameters(), *model.buffers()]
+        self.seen = self._look()
+
+    def sees_no_change(self) -> bool:
+        return self.dicts_are_unchanged() and self._look() == self.seen
+
+    def _look(self) -> object:
+        return (
+            list(map(type, self.modules)),
+            list(map(torch.Tensor.data_ptr, self.tensors)),
+            list(map(compat.adapter_state, self.adapters)),
+            type(self.modules[0]).generate,
+            compat.foreign_loop_method(self.modules[0]),
+        )
+
+
 def examine(model: Any, *, tuned: bool = False) -> Condition:
-    """Raise `Unsupported` for a model that only the stock code runs correctly. This runs before every call."""
+    """Raise `Unsupported` for a model that only the stock code runs correctly."""
     _check_methods(model, tuned)
     if getattr(model, "hf_quantizer", None) is not None:
         raise Unsupported("the model is quantised by another library")
+    if compat.has_generation_settings(model.config):
+        raise Unsupported("model.config holds settings that belong in model.generation_config")
     if has_global_hooks():
         raise Unsupported("forward hooks are registered for all modules")
 

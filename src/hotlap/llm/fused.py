@@ -109,8 +109,11 @@ class FusedStep(FusedBase):
     def _logits(
         self, state: State, hidden: torch.Tensor, attention: Callable[..., None], settings: Settings
     ) -> torch.Tensor:
+        unsummed = None
+
         def project(role: str, *arguments: Any, **options: Any) -> None:
-            linear(*arguments, tile=settings[role], overlap=self.card.overlap, **options)
+            nonlocal unsummed
+            unsummed = linear(*arguments, tile=settings[role], overlap=self.card.overlap, plus=unsummed, **options)
 
         self.run_blocks(state, hidden, project, attention)
         logits = hidden.new_empty(len(hidden), len(self.weights.head[0].weight), dtype=torch.float32)

@@ -56,7 +56,7 @@ class TunedGenerate(Override):
         """Do everything that may rule the fast path out, none of which the caller can notice."""
         if isinstance(plan := self.plan, str):
             raise Unsupported(plan)
-        forwarded = screen(self.owner, arguments)
+        stock = screen(self.owner, arguments)
         if torch.is_autocast_enabled(self.owner.device.type):
             raise Unsupported("autocast is on")
         self._wait_for_turn(plan)
@@ -65,7 +65,7 @@ class TunedGenerate(Override):
             raise Unsupported("generate() was called from inside another call of it")
         plan.follow_changes()
         # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
-        return self.original(**forwarded, custom_generate=functools.partial(self._accept, plan, arguments))  # type: ignore[no-any-return]
+        return stock(custom_generate=functools.partial(self._accept, plan, arguments))  # type: ignore[no-any-return]
 
     def _wait_for_turn(self, plan: Plan) -> None:
         """The call in front may have a callback that is waiting for this one."""
@@ -80,14 +80,14 @@ class TunedGenerate(Override):
         self,
         plan: Plan,
         arguments: dict[str, Any],
-        model: Any,
+        _: Any,
         input_ids: torch.Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
         **prepared: Any,
     ) -> Callable[[], Any]:
-        decoder, streamer = plan.decoder, arguments.get("streamer")
+        model, decoder, streamer = self.owner, plan.decoder, arguments.get("streamer")
         static = isinstance(decoder, StaticDecoder)
         prompt = read_prompt(
             model, input_ids, prepared, arguments.get("attention_mask"), length_limit(stopping_criteria)

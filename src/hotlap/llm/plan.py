@@ -10,7 +10,7 @@ import torch
 from hotlap.backends import Backend, Runner
 from hotlap.errors import Unsupported, describe
 from hotlap.graphs.graph import Graph
-from hotlap.llm.condition import Condition, examine
+from hotlap.llm.condition import Condition, Glance, examine
 from hotlap.llm.decoders import Decoder, PlainDecoder, StaticDecoder
 from hotlap.llm.mode import inference
 from hotlap.llm.quantize import Quantized
@@ -57,14 +57,23 @@ class Plan:
         self.parts, self.prefill, self.step, self.batch_sizes = parts, prefill, step, tuple(batch_sizes)
         self.decoder = parts.decoder(prefill.runner, step.runner)
         self.condition = examine(parts.model)
+        self.glance: Glance | None = None  # from when the model was last found in that condition
         self.refused: tuple[Condition, str] | None = None  # the last change that it could not follow, and why
         self.draft_problems: dict[int, str | None] = {}  # by the widths that have been verified
 
     def follow_changes(self) -> None:
         """Raise `Unsupported` if the model is no longer one that the winners can run."""
-        parts, condition = self.parts, examine(self.parts.model, tuned=True)
-        if condition == self.condition and not (parts.quantized and (self.refused or parts.quantized.is_stale)):
+        quantized = self.parts.quantized
+        if self.glance and self.glance.sees_no_change() and not (quantized and quantized.is_stale):
             return
+        self.glance, glance = None, Glance(self.parts.model)
+        condition = examine(self.parts.model, tuned=True)
+        if condition != self.condition or (quantized and (self.refused or quantized.is_stale)):
+            self._rebuild(condition)
+        self.glance = glance
+
+    def _rebuild(self, condition: Condition) -> None:
+        parts = self.parts
         if condition.verified != self.condition.verified:
             self.decoder.release(everything=True)
             raise Unsupported("the model's device, dtype or layers have changed: call hotlap.tune again")

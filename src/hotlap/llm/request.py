@@ -1,10 +1,12 @@
 """Reads a `generate` call, and raises `Unsupported` for whatever our loop does not do exactly as the stock one."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
+from transformers import GenerationMixin, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.llm import compat
@@ -25,8 +27,8 @@ class UnknownToken(HotlapError, IndexError):
     """Also an `IndexError`, which is what the stock model raises on a CPU."""
 
 
-def screen(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Check the options before `generate` has done anything. Return the arguments to hand to it, with our loop."""
+def screen(model: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
+    """Check the options before `generate` has done anything. Return it with its arguments, all but our loop."""
     options = {name: value for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
     if options.get("synced_gpus") is False:
         del options["synced_gpus"]
@@ -54,8 +56,8 @@ def screen(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         theirs = arguments.get("stopping_criteria") or []
         replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
-        forwarded["stop_strings"] = None
-    return forwarded
+        config.stop_strings = None
+    return functools.partial(GenerationMixin.generate, compat.with_resolved_config(model, config, others), **forwarded)
 
 
 def _screen_lookup(config: Any, arguments: dict[str, Any]) -> None:
