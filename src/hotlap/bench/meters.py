@@ -4,8 +4,6 @@ import contextlib
 import platform
 import sys
 from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,7 +11,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from hotlap.gpus.watch import Watch, watch_card
-from hotlap.tuning.meters import take_gpu_peak
+from hotlap.tuning.meters import package_version, processor_facts, take_gpu_peak
 
 
 @contextlib.contextmanager
@@ -54,21 +52,7 @@ def card_name(device: torch.device) -> str:
 
 
 def environment(device: torch.device) -> dict[str, Any]:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
-    packages = {package: _version(package) for package in ("hotlap", "torch", "transformers", "triton")}
+    processor = (processor_facts() or {}).get("model name") or platform.processor() or "CPU"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor
+    packages = {package: package_version(package) for package in ("hotlap", "torch", "transformers", "triton")}
     return {"device": name, "threads": torch.get_num_threads(), "python": platform.python_version(), **packages}
-
-
-def _processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or "CPU"
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

@@ -1,4 +1,4 @@
-"""What a candidate costs beside time: memory and power. And NVTX ranges, for a profiler."""
+"""What a candidate costs beside time: memory and power. And NVTX ranges, and what the machine has."""
 
 import contextlib
 import itertools
@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,22 @@ from torch._C._profiler import _ExperimentalConfig
 from hotlap.tuning.timing import synchronize
 
 POWER_SECONDS = 0.45  # The driver updates its energy counter about ten times a second.
+
+
+def package_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def processor_facts() -> dict[str, str] | None:
+    """What Linux says about the first core. None on other systems."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        return None
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
 def nvtx_is_on() -> bool:

@@ -8,7 +8,6 @@ import sys
 import types
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from torch import nn
 
 from hotlap.errors import HotlapError
 from hotlap.files import SAVED_START, write_atomically
+from hotlap.tuning.meters import package_version, processor_facts
 
 MAGIC = SAVED_START
 VERSION = 1
@@ -98,20 +98,15 @@ def weights_digest(module: nn.Module) -> str:
 def environment(roots: Collection[nn.Module]) -> dict[str, str]:
     """What native code and timings depend on."""
     gpus = {weight.device for root in roots for weight in root.parameters() if weight.is_cuda}
-    found = {
+    return {
         "system": f"{sys.platform} {platform.machine()} {' '.join(platform.libc_ver())}".strip(),
         "processor": _processor(),
         "threads": str(torch.get_num_threads()),
         "GPU": ", ".join(sorted(torch.cuda.get_device_name(gpu) for gpu in gpus)) or "none",
         "torch": str(torch.__version__),
         "the digest of the model's code and settings": _code_digest(roots),
+        **{name: package_version(name) or "none" for name in ("hotlap", "transformers", "triton", "onnxruntime")},
     }
-    for package in ("hotlap", "transformers", "triton", "onnxruntime"):
-        try:
-            found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            found[package] = "none"
-    return found
 
 
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> str:
@@ -142,10 +137,7 @@ def _code_parts(code: types.CodeType) -> Iterator[str]:
 
 def _processor() -> str:
     """Its name and instruction sets: a virtual machine may give one name to different chips."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    except OSError:
+    if (facts := processor_facts()) is None:
         return f"{platform.processor()} {torch.backends.cpu.get_cpu_capability()}"
-    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
     flags = hashlib.sha256(facts.get("flags", facts.get("Features", "")).encode()).hexdigest()[:6]
     return f"{facts.get('model name', platform.machine())} ({flags})"
