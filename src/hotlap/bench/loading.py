@@ -19,6 +19,7 @@ from transformers import (
 
 from hotlap.bench.spec import Lengths, ModelSpec
 from hotlap.errors import HotlapError, describe
+from hotlap.gpus.text import parse_device
 
 log = logging.getLogger("hotlap")
 
@@ -91,15 +92,13 @@ def _location(name: str) -> str:
 
 
 def choose_device(text: str | None) -> torch.device:
-    if text in (None, "cuda") and torch.cuda.is_available():
-        return torch.device("cuda", 0)
-    if text in (None, "cpu"):
+    if text == "cpu" or (text is None and not torch.cuda.is_available()):
         return torch.device("cpu")
-    assert text is not None
-    if not torch.cuda.is_available() or int(text.removeprefix("cuda:")) >= torch.cuda.device_count():
+    index = parse_device(text) or 0
+    if not torch.cuda.is_available() or index >= torch.cuda.device_count():
         raise HotlapError(f"--device {text}: PyTorch sees {torch.cuda.device_count()} GPUs here, so try --device cpu")
-    torch.cuda.set_device(text)
-    return torch.device(text)
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def _check_memory(config: Any, dtype: torch.dtype, device: torch.device, cached_tokens: int) -> None:

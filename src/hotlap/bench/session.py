@@ -3,23 +3,18 @@
 import contextlib
 import logging
 import multiprocessing
-import re
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 
 from hotlap.errors import HotlapError
-
-
-def check_device(device: str | None) -> None:
-    if device is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,2}))?", device):
-        raise HotlapError(f'--device "{device}": expected "cpu", "cuda", or one card like "cuda:1"')
+from hotlap.gpus.text import parse_device
 
 
 @contextlib.contextmanager
 def reserved(device: str | None, check: Callable[[], object] | None = None, own: bool = False) -> Iterator[None]:
     """`check` raises on bad input. It runs only before a wait, in a child, because it may initialise CUDA."""
-    check_device(device)
+    parse_device(device)
     if sys.platform != "linux":
         yield
         return

@@ -12,6 +12,7 @@ from hotlap.bench.prompts import read_prompts
 from hotlap.bench.spec import Lengths, ModelSpec, Scenario, parse_batch_sizes, parse_lengths
 from hotlap.cli import options
 from hotlap.errors import HotlapError
+from hotlap.gpus.text import parse_device
 
 ONE_PAIR, THREE_PAIRS, NEW_TOKENS = "128,1024", "1,512 1,1024 1,2040", 128
 
@@ -132,7 +133,6 @@ def benchmark_all(
     Example: hotlap benchmark-all --model_id distilbert/distilgpt2 --sequence_lengths "16,32" --output report.html
     """
     from hotlap.bench.check import checked
-    from hotlap.bench.session import check_device
     from hotlap.bench.storage import Output
     from hotlap.bench.summary import summary
     from hotlap.bench.sweep import Local, OnSlurm, sweep
@@ -142,8 +142,7 @@ def benchmark_all(
     sizes, slurm = parse_batch_sizes(batch_size or ["1"]), options.parse_slurm(executor, partition, time, sbatch)
     plan = Scenario("aot", "static", lengths, 1, iterations, warmup_iters, options.parse_backends(backends), texts)
     file = Output(output, resume)
-    check_device(device)
-    if ":" in (device or "") and (slurm or (parallel or 1) > 1):
+    if parse_device(device) is not None and (slurm or (parallel or 1) > 1):
         raise HotlapError(f"--device {device} names one card, but each job gets its own: leave it out")
 
     import torch

@@ -1,7 +1,6 @@
 """How hotlap's own commands get the GPU that `--device` means."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
@@ -14,7 +13,7 @@ from hotlap.gpus.progress import say
 from hotlap.gpus.queue import RESERVATION, nearest_queue
 from hotlap.gpus.request import ORDER, Request, visible
 from hotlap.gpus.scene import look
-from hotlap.gpus.text import counted, plain
+from hotlap.gpus.text import counted, parse_device
 
 
 @contextmanager
@@ -46,9 +45,7 @@ def _one_free(before_waiting: Callable[[], object] | None) -> Iterator[None]:
 def _reservation(device: str, before_waiting: Callable[[], object] | None, own: bool) -> AbstractContextManager[object]:
     if not device.startswith("cuda"):
         return nullcontext()
-    match = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)
-    if match is None:
-        raise HotlapError(f'--device "{plain(device)}": expected "cpu", "cuda", or one card like "cuda:1"')
+    index = parse_device(device)
     try:
         with Driver() as driver:
             cards = visible(driver.cards())
@@ -56,12 +53,12 @@ def _reservation(device: str, before_waiting: Callable[[], object] | None, own: 
         return nullcontext()
     if not cards or (_was_given() and not own):
         return nullcontext()
-    if match[1] is not None:
-        if int(match[1]) >= len(cards):
+    if index is not None:
+        if index >= len(cards):
             raise HotlapError(
                 f"--device {device}: with {counted(len(cards))} visible, the last is cuda:{len(cards) - 1}"
             )
-        return _take(cards[int(match[1])])
+        return _take(cards[index])
     if all(card.problem for card in cards):
         return _take(cards[0])  # waiting would never end
     return _one_free(before_waiting)

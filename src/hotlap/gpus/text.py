@@ -1,4 +1,4 @@
-"""Sizes, durations and other people's text: read from options, written for people."""
+"""Sizes, durations, devices and other people's text: read from options, written for people."""
 
 import math
 import re
@@ -29,6 +29,15 @@ def parse_duration(option: str, value: str | float) -> float:
     if isinstance(value, str) and (match := _AMOUNT.fullmatch(value.lower())) and match[2] in _SECONDS:
         return float(match[1]) * _SECONDS[match[2]]
     raise HotlapError(f'{option} "{plain(str(value))}": expected seconds, or a duration like "90s", "10m" or "2h"')
+
+
+def parse_device(device: str | None) -> int | None:
+    """The N of "cuda:N". None for the other devices, which name no card."""
+    if device in (None, "cpu", "cuda"):
+        return None
+    if match := re.fullmatch(r"cuda:(0|[1-9][0-9]{0,2})", str(device)):
+        return int(match[1])
+    raise HotlapError(f'--device "{plain(str(device))}": expected "cpu", "cuda", or one card like "cuda:1"')
 
 
 def size(amount: int) -> str:
