@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hotlap import api
 from hotlap.bench import meters
-from hotlap.bench.loading import load_config, load_model, tokenize
+from hotlap.bench.check import checked
+from hotlap.bench.loading import load_model
 from hotlap.bench.results import Results, Row
 from hotlap.bench.spec import Lengths, ModelSpec, Scenario
 from hotlap.errors import HotlapError, Unsupported
@@ -27,9 +28,8 @@ class Bench:
     """A model that is loaded and, for `aot`, tuned."""
 
     def __init__(self, spec: ModelSpec, scenario: Scenario, all_must_fit: bool = True) -> None:
+        config, scenario, self.prompts = checked(spec, scenario)
         self.spec, self.scenario, self.seeds = spec, scenario, itertools.count(1)
-        config = load_config(spec, scenario.lengths)
-        self.prompts = scenario.prompts and tokenize(spec, config, scenario.prompts, scenario.lengths[0].osl)
         tokens = (max if all_must_fit else min)(map(sum, scenario.lengths))
         cached = 0 if scenario.cache == "no_cache" else scenario.batch_size * tokens
         self.model = load_model(spec, config, cached)

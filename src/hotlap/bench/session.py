@@ -23,10 +23,14 @@ def reserved(device: str | None, check: Callable[[], object] | None = None, own:
     def check_in_child() -> None:
         assert check is not None
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            pool.submit(check).result()
+            pool.submit(_for_its_errors, check).result()
 
     with reserve_device(device, before_waiting=check and check_in_child, own=own):
         yield
+
+
+def _for_its_errors(check: Callable[[], object]) -> None:
+    check()
 
 
 @contextlib.contextmanager

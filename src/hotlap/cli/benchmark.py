@@ -77,10 +77,9 @@ def benchmark(
     with working_on(device, functools.partial(checked, spec, plan)):
         from hotlap.bench.measure import Bench
 
-        plan = checked(spec, plan)
         bench = Bench(spec, plan)
         try:
-            for pair in plan.lengths:
+            for pair in bench.scenario.lengths:
                 results.add(bench.measure(pair))
                 if file:
                     file.add(results)
@@ -154,7 +153,7 @@ def benchmark_all(
     tasks = []
     for name in dict.fromkeys(model_id or [options.DEFAULT_MODEL]):
         spec = ModelSpec(name, device, dtype.value, random_weights, adapter)
-        base = checked(spec, plan)
+        base = checked(spec, plan).scenario
         tasks += [Task(spec, [replace(base, name=n, cache=c, batch_size=size) for n, c in kinds]) for size in sizes]
     if on_cpu and not slurm and (parallel or 1) > 1:
         typer.echo("warning: the jobs share this machine's CPU, so their timings will suffer", err=True)

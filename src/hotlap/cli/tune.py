@@ -48,14 +48,13 @@ def tune(
     with working_on(device, functools.partial(check_model, spec, names)):
         from hotlap import api
         from hotlap.bench.answers import Question, side_by_side
-        from hotlap.bench.loading import load_config, load_model, load_tokenizer
+        from hotlap.bench.loading import load_model, load_tokenizer
         from hotlap.tuning.saved import Archive
         from hotlap.tuning.tables import report_tables
 
         if load:
             Archive.read(load)  # A bad file should not wait for the model.
-        check_model(spec, names)
-        config = load_config(spec)
+        config = check_model(spec, names)
         question = Question(config, None if random_weights else load_tokenizer(spec), prompt, max_new_tokens)
         model = load_model(spec, config)
         original = question.ask(model)
