@@ -20,6 +20,7 @@ def test_the_scenarios_are_compared_and_a_finished_sweep_resumes_to_nothing(desk
     words = ["--model_id", "one", "--device", "cpu", "--sequence_lengths", "2,3", "--run_baseline"]
     sweep = desk.sweep(*words)
     assert sweep.wait() == 0, sweep.err()
+    assert ".py:" not in sweep.err()  # as in another library's warning
     rows = desk.rows()
     names = [f"{row['scenario']} {row['cache']}" for row in rows]
     assert names == ["aot static", "vanilla static", "vanilla dynamic", "vanilla no_cache"]

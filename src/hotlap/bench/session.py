@@ -33,6 +33,15 @@ def _for_its_errors(check: Callable[[], object]) -> None:
     check()
 
 
+def quiet_imports() -> None:
+    """Where torchao is installed transformers imports it, and PyTorch then logs warnings meant for its authors."""
+    logging.getLogger("torch.utils._pytree").addFilter(_is_for_users)
+
+
+def _is_for_users(record: logging.LogRecord) -> bool:
+    return "register_constant" not in record.getMessage()
+
+
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
     """Show hotlap's progress on standard error, without other libraries' progress bars in a log."""
@@ -61,5 +70,6 @@ def memory_errors() -> Iterator[None]:
 
 @contextlib.contextmanager
 def working_on(device: str | None, check: Callable[[], object] | None = None) -> Iterator[None]:
+    quiet_imports()
     with reserved(device, check), reporting(), memory_errors():
         yield

@@ -96,6 +96,7 @@ def _run(spec: ModelSpec, scenario: Scenario, store: Callable[[Results], None]) 
 
 def _measure(spec: ModelSpec, scenario: Scenario, parent: Connection) -> None:
     """Send None when ready, then each pair's results, or the cause of a failure."""
+    session.quiet_imports()
     from hotlap.bench.measure import Bench
 
     try:
@@ -116,6 +117,7 @@ def _card_of(spec: ModelSpec) -> str:
 
 
 def _look_at_card(spec: ModelSpec) -> str:
+    session.quiet_imports()
     from hotlap.bench.loading import choose_device
     from hotlap.bench.meters import card_name
 

@@ -132,6 +132,7 @@ def benchmark_all(
     Example: hotlap benchmark-all --model_id distilbert/distilgpt2 --sequence_lengths "16,32" --output report.html
     """
     from hotlap.bench.check import checked
+    from hotlap.bench.session import quiet_imports
     from hotlap.bench.storage import Output
     from hotlap.bench.summary import summary
     from hotlap.bench.sweep import Local, OnSlurm, sweep
@@ -144,6 +145,7 @@ def benchmark_all(
     if parse_device(device) is not None and (slurm or (parallel or 1) > 1):
         raise HotlapError(f"--device {device} names one card, but each job gets its own: leave it out")
 
+    quiet_imports()
     import torch
 
     on_cpu = device == "cpu" or (device is None and not slurm and not torch.cuda.device_count())
