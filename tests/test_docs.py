@@ -51,6 +51,21 @@ def test_python_examples_run(code, tmp_path, monkeypatch, quick):
     assert "untune" in code or hotlap.report(names["model"]).to_dict()["graphs"]
 
 
+@pytest.mark.parametrize("example", HELP)
+def test_an_example_in_the_help_can_be_copied_as_one_line(example, capsys):
+    with pytest.raises(SystemExit):
+        main([example.split()[1], "--help"])
+    assert f"Example: {example}\n" in capsys.readouterr().out
+
+
+def test_the_list_of_commands_cuts_no_summary_short(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    usage, commands = capsys.readouterr().out.split("Commands:")
+    assert "Example: hotlap " in usage and "..." not in commands
+
+
 @pytest.mark.parametrize("line", [line for line in SHELL + HELP if line.startswith("hotlap ")])
 def test_command_examples_name_real_options(line, capsys):
     _, command, *words = shlex.split(line, comments=True)

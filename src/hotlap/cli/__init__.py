@@ -26,15 +26,21 @@ app = typer.Typer(
 
 @app.callback()
 def _hotlap() -> None:
-    """Tune and benchmark PyTorch inference, and get GPUs on a shared server."""
+    """Tune and benchmark PyTorch inference, and get GPUs on a shared server.
+
+    \b
+    Example: hotlap tune --model_id HuggingFaceTB/SmolLM2-135M-Instruct
+    """
 
 
-app.command("tune")(tune)
+_OPTIONS_FIRST = {"allow_interspersed_args": False}  # What follows belongs to the script or the command.
+
+app.command("tune", short_help="Tune a language model, and show the report.")(tune)
 app.command("benchmark")(benchmark)
-app.command("benchmark-all")(benchmark_all)
-app.command("run", context_settings={"allow_interspersed_args": False})(run)
-app.command("inspect", context_settings={"allow_interspersed_args": False})(inspect)
-app.command("grab", context_settings={"allow_interspersed_args": False})(grab)
+app.command("benchmark-all", short_help="Compare hotlap with stock transformers.")(benchmark_all)
+app.command("run", short_help="Run a script unchanged, and tune its models.", context_settings=_OPTIONS_FIRST)(run)
+app.command("inspect", short_help="Show where a script's models spend time.", context_settings=_OPTIONS_FIRST)(inspect)
+app.command("grab", context_settings=_OPTIONS_FIRST)(grab)
 app.command("status")(status)
 
 

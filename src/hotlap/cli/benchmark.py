@@ -29,11 +29,16 @@ class Kind(StrEnum):
 
 
 Pairs = list[str] | None
-Iterations = Annotated[int, typer.Option(min=1, help="Timed calls for each pair.")]
-WarmupIters = Annotated[int, typer.Option("--warmup_iters", min=0, help="Calls for each pair before the timed ones.")]
+Iterations = Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed calls for each pair.")]
+WarmupIters = Annotated[
+    int, typer.Option("--warmup_iters", min=0, metavar="COUNT", help="Calls for each pair before the timed ones.")
+]
 Prompts = Annotated[Path | None, typer.Option(help="Your own prompts, as text lines or JSON Lines, in place of pairs.")]
 NewTokens = Annotated[
-    int | None, typer.Option("--max_new_tokens", min=1, help=f"Output length for --prompts. Default: {NEW_TOKENS}.")
+    int | None,
+    typer.Option(
+        "--max_new_tokens", min=1, metavar="COUNT", help=f"Output length for --prompts. Default: {NEW_TOKENS}."
+    ),
 ]
 
 
@@ -49,7 +54,7 @@ def benchmark(
     warmup_iters: WarmupIters = 1,
     cache: Annotated[Cache, typer.Option(help="The KV cache.")] = Cache.static,
     scenario: Annotated[Kind, typer.Option(help="vanilla is stock transformers, and aot is hotlap.")] = Kind.aot,
-    batch_size: Annotated[int, typer.Option("--batch_size", min=1, help="Prompts in each call.")] = 1,
+    batch_size: Annotated[int, typer.Option("--batch_size", min=1, metavar="SIZE", help="Prompts in each call.")] = 1,
     prompts: Prompts = None,
     max_new_tokens: NewTokens = None,
     output: Annotated[Path | None, typer.Option(help="A .csv, .json or .html file for the results.")] = None,
@@ -61,6 +66,7 @@ def benchmark(
 ) -> None:
     """Time generate() in one scenario.
 
+    \b
     Example: hotlap benchmark --model_id distilbert/distilgpt2 --sequence_lengths "16,32 64,32"
     """
     from hotlap.bench.check import checked
@@ -115,7 +121,10 @@ def benchmark_all(
     output: Annotated[Path, typer.Option(help="A .csv, .json or .html file.")] = Path("benchmark_all.csv"),
     resume: Annotated[bool, typer.Option("--resume", help="Run only what the output file lacks.")] = False,
     parallel: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Jobs at once, each on its own GPU. Default: 1; on Slurm, all.")
+        int | None,
+        typer.Option(
+            min=1, max=1024, metavar="COUNT", help="Jobs at once, each on its own GPU. Default: 1; on Slurm, all."
+        ),
     ] = None,
     executor: options.ExecutorOption = options.Executor.local,
     partition: options.Partition = None,
@@ -129,6 +138,7 @@ def benchmark_all(
 ) -> None:
     """Compare hotlap with stock transformers, over models, batch sizes and lengths.
 
+    \b
     Example: hotlap benchmark-all --model_id distilbert/distilgpt2 --sequence_lengths "16,32" --output report.html
     """
     from hotlap.bench.check import checked

@@ -49,6 +49,7 @@ def grab(
 ) -> None:
     """Wait for free GPUs, then run a command on them.
 
+    \b
     Example: hotlap grab --n 3 -- python train.py
     """
     from hotlap.gpus.launch import run, run_on_slurm

@@ -23,14 +23,18 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
-ModelId = Annotated[str, typer.Option("--model_id", help="A name on the Hugging Face Hub, or a folder.")]
+ModelId = Annotated[
+    str, typer.Option("--model_id", metavar="NAME", help="A name on the Hugging Face Hub, or a folder.")
+]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. Default: wait for a free GPU, if there are GPUs.")
 ]
 DtypeOption = Annotated[Dtype, typer.Option(help="auto is the checkpoint's on a GPU, and float32 on a CPU.")]
 RandomWeights = Annotated[bool, typer.Option("--random_weights", help="Build the model from its config alone.")]
-Adapter = Annotated[str | None, typer.Option(help="A PEFT adapter to load onto the model.")]
-Backends = Annotated[str | None, typer.Option(help='The backends to try, like "eager,fused". Default: all.')]
+Adapter = Annotated[str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter to load onto the model.")]
+Backends = Annotated[
+    str | None, typer.Option(metavar="NAMES", help='The backends to try, like "eager,fused". Default: all.')
+]
 
 
 class Executor(StrEnum):

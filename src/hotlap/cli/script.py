@@ -19,15 +19,21 @@ ReportFile = Annotated[Path | None, typer.Option(help="Also write the reports to
 def run(
     script: Script,
     arguments: Arguments = None,
-    backends: Annotated[str | None, typer.Option(help='The backends to try, like "inductor". Default: all.')] = None,
+    backends: Annotated[
+        str | None, typer.Option(metavar="NAMES", help='The backends to try, like "inductor". Default: all.')
+    ] = None,
     time_budget: Annotated[
-        float | None, typer.Option("--time_budget", min=0, help="Seconds per model after which no candidate starts.")
+        float | None,
+        typer.Option(
+            "--time_budget", min=0, metavar="SECONDS", help="Seconds per model after which no candidate starts."
+        ),
     ] = None,
     retune: Annotated[bool, typer.Option("--retune", help="Ignore what earlier runs found.")] = False,
     report: ReportFile = None,
 ) -> None:
     """Run a script unchanged, tune the models that it calls for inference, and keep the result for its next run.
 
+    \b
     Example: hotlap run classify.py photos/
     """
     report = _checked(script, report)
@@ -46,6 +52,7 @@ def run(
 def inspect(script: Script, arguments: Arguments = None, report: ReportFile = None) -> None:
     """Run a script unchanged, and then show where its models' time goes and which modules are worth tuning.
 
+    \b
     Example: hotlap inspect classify.py photos/
     """
     report = _checked(script, report)

@@ -21,6 +21,7 @@ def status(
 ) -> None:
     """Show who uses each GPU, and who is waiting.
 
+    \b
     Example: hotlap status --watch
     """
     from hotlap.gpus.nvml import Driver

@@ -22,7 +22,9 @@ def tune(
     model_id: options.ModelId = options.DEFAULT_MODEL,
     cache: Annotated[Cache, typer.Option(help="dynamic is there for comparison, and uses eager.")] = Cache.static,
     prompt: Annotated[str, typer.Option(help="What both models are asked.")] = "Why is the sky blue?",
-    max_new_tokens: Annotated[int, typer.Option("--max_new_tokens", min=1, help="The longest answer.")] = 64,
+    max_new_tokens: Annotated[
+        int, typer.Option("--max_new_tokens", min=1, metavar="COUNT", help="The longest answer.")
+    ] = 64,
     device: options.Device = None,
     dtype: options.DtypeOption = options.Dtype.auto,
     random_weights: options.RandomWeights = False,
@@ -34,6 +36,7 @@ def tune(
 ) -> None:
     """Tune a language model, show the report, and compare its answer with the original's.
 
+    \b
     Example: hotlap tune --model_id HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from hotlap.bench.check import check_model
