@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,9 +15,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from hotlap import HotlapError
+from hotlap.bench.answers import Answer, Question
 from hotlap.bench.measure import Bench
-from hotlap.bench.spec import parse_lengths
+from hotlap.bench.spec import parse_batch_sizes, parse_formats, parse_lengths
 from hotlap.cli import main
+from hotlap.llm.limit import weight_bytes
 from tests.models import tiny
 
 SHAPES = Path(__file__).parents[1] / "benchmarks"
@@ -61,6 +64,62 @@ def test_benchmark_writes_a_row_for_each_pair(hotlap, folder, scenario, cache):
         assert row["backend"] == ("eager" if scenario == "aot" else "stock")
         assert row["tokens_per_second"] == pytest.approx(2 * row["osl"] / row["mean_time"])
         assert row["min_time"] <= row["mean_time"] <= row["max_time"]
+
+
+def test_tune_quantises_and_load_takes_the_format_from_the_file(hotlap, folder):
+    words = ["tune", "--model_id", folder, "--max_new_tokens", 3, "--report", "report.json"]
+    for more in (["--quantize", "int8", "--save", "saved", *SMALL], ["--load", "saved", *SMALL[:3]]):
+        assert hotlap(*words, *more)[0] == 0
+        assert json.loads(Path("report.json").read_text())["quantization"]["format"] == "int8"
+
+
+@pytest.mark.parametrize(("words", "cause"), [([], "near-tie"), (["--quantize", "fp8"], "quantisation to fp8")])
+def test_answers_that_part_get_their_cause(hotlap, folder, monkeypatch, words, cause):
+    answers = iter([Answer([1, 2, 3], "a b c", 1), Answer([1, 2, 4], "a b d", 1)])
+    monkeypatch.setattr(Question, "ask", lambda *_: next(answers))
+    code, out, _ = hotlap("tune", "--model_id", folder, *words, *SMALL)
+    assert code == 0 and "part after 2 tokens" in out and cause in out.splitlines()[-1]
+
+
+def test_a_quantised_row_has_the_change_in_the_logits_and_the_limit_of_its_own_bytes(hotlap, folder, monkeypatch):
+    monkeypatch.setattr("hotlap.llm.limit.read_bandwidth", lambda _: 1e9)
+    words = ["benchmark", "--model_id", folder, "--sequence_lengths", "2,2", *SMALL]
+    shown = [hotlap(*words, "--quantize", name, "--output", f"{name}.json")[1] for name in ("none", "int8")]
+    plain, int8 = (json.loads(Path(f"{name}.json").read_text()) for name in ("none", "int8"))
+    (before,), (row,), found = plain["rows"], int8["rows"], int8["reports"][0]["report"]["quantization"]
+    assert (before["quantize"], before["logit_change"]) == (None, None) and "logits" not in shown[0]
+    assert row["quantize"] == "int8" and f"int8 changes the logits by {found['logit_change']:.2%}" in shown[1]
+    assert (row["logit_change"], row["same_top_token"]) == (found["logit_change"], found["same_top_token"])
+    spared = 1e9 / before["limit_tokens_per_second"] - 1e9 / row["limit_tokens_per_second"]
+    assert spared == pytest.approx(weight_bytes(tiny()) - found["weight_bytes"]) and spared > 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("tune --quantize int4", "expected none, int8 or fp8"),
+        ("tune --quantize int8 --load saved", "leave --quantize out"),
+        ("tune --quantize int8 --cache dynamic", "needs the static cache"),
+        ("benchmark --quantize int8,fp8", "give one format"),
+        ("benchmark --quantize int8 --scenario vanilla", "use --scenario aot"),
+        ("benchmark --quantize fp8 --cache no_cache", "--cache static"),
+        ("benchmark-all --quantize ,", "expected none, int8 or fp8"),
+    ],
+)
+def test_a_quantisation_that_cannot_work_is_refused_before_the_model_is_looked_for(hotlap, words, message):
+    code, out, err = hotlap(*words.split(), "--model_id", "./missing")
+    assert (code, out) == (1, "") and err.startswith("error: ") and message in err
+
+
+def test_formats_and_batch_sizes_are_read_as_people_type_them():
+    assert parse_formats([" none, INT8;fp8,", "int8"]) == [None, "int8", "fp8"]
+    assert parse_batch_sizes([" 1, 8;32,", "8"]) == [1, 8, 32]
+
+
+@pytest.mark.parametrize("words", [["tune", "--max_new_tokens", 1], ["benchmark", "--sequence_lengths", "1,1"]])
+def test_a_command_reads_the_config_once(hotlap, folder, monkeypatch, words):
+    monkeypatch.setattr(AutoConfig, "from_pretrained", read := Mock(wraps=AutoConfig.from_pretrained))
+    assert hotlap(*words, "--model_id", folder, *SMALL)[0] == 0 and read.call_count == 1
 
 
 def test_benchmark_loads_weights_and_an_adapter(hotlap, folder):

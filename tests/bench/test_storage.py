@@ -1,4 +1,5 @@
 import csv
+import json
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from hotlap import HotlapError
 from hotlap.bench import storage
 from hotlap.bench.results import Results
 from hotlap.bench.summary import summary
+from hotlap.tuning.tables import as_text
 
 FIXTURE = Path(__file__).with_name("results-v1.json")
 HOSTILE = '=cmd|</script><img id="planted" src=x>[red]'
@@ -25,13 +27,39 @@ def results():
     found = storage.read(FIXTURE)
     rows = [replace(row, model=HOSTILE) for row in found.rows]
     failed = replace(rows[0], osl=99, tokens_per_second=None, error=HOSTILE)
-    return Results(found.environment, [*rows, failed], [one | {"model": HOSTILE} for one in found.reports])
+    int8 = replace(rows[0], quantize="int8", logit_change=0.0123, same_top_token=0.96, limit_tokens_per_second=765432.1)
+    reports = [one | {"model": HOSTILE} for one in found.reports]
+    return Results(found.environment, [*rows, int8, failed], [*reports, reports[0] | {"quantize": "int8"}])
 
 
 @pytest.mark.parametrize("suffix", ["csv", "json", "html"])
 def test_each_format_is_read_back(results, tmp_path, suffix):
     storage.write(results, path := tmp_path / f"rows.{suffix}")
     assert storage.read(path).rows == results.rows
+
+
+def test_a_file_without_the_fields_of_quantisation_opens_whole(tmp_path):
+    found, written = storage.read(FIXTURE), json.loads(FIXTURE.read_text())
+    assert storage.read(FIXTURE.with_suffix(".csv")).rows == found.rows
+    storage.write(found, path := tmp_path / "rows.json")
+    added = {"quantize": None, "logit_change": None, "same_top_token": None}
+    assert json.loads(path.read_text()) == written | {"rows": [row | added for row in written["rows"]]}
+
+
+def test_a_csv_that_lacks_another_column_is_not_resumed(tmp_path):
+    (path := tmp_path / "rows.csv").write_text(FIXTURE.with_suffix(".csv").read_text().replace("card", "other"))
+    with pytest.raises(HotlapError, match="leave out --resume"):
+        storage.read(path)
+
+
+def test_a_quantised_row_stands_beside_the_plain_one_with_its_own_limit(results, tmp_path):
+    merged = Results()
+    merged.add(results)
+    assert (merged.rows, merged.reports) == (results.rows, results.reports)
+    storage.write(merged, path := tmp_path / "report.html")
+    text, change = Page(path.read_text()).text, "int8 changes the logits by 1.23%, and keeps the top token in 96%"
+    assert all(part in text for part in ("limit235,768.0", "limit int8765,432.1", "Tuning with int8 weights"))
+    assert all("aot static int8" in shown and change in shown for shown in (text, as_text(summary(merged))))
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
@@ -99,7 +127,7 @@ def test_a_browser_shows_the_report(results, tmp_path):
     for part in (f"{HOSTILE}, batch 1", f"failed: {HOSTILE}", f"{aot.tokens_per_second:,.1f}", "decode: candidates"):
         assert part in page.text
     assert "Semantic Path" in page.text and results.environment["torch"] in page.text
-    assert sum(attributes.get("class", "").startswith("bar") for _, attributes in page.tags) == len(results.rows)
+    assert sum(attributes.get("class", "").startswith("bar") for _, attributes in page.tags) == 4 + 2  # rows, limits
     assert not any("src" in attributes or tag == "img" for tag, attributes in page.tags)
 
 

@@ -1,10 +1,15 @@
+import shutil
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
 
-from hotlap.bench.spec import Lengths, ModelSpec, Scenario
+from hotlap.bench import storage
+from hotlap.bench.results import Results
+from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario
+from hotlap.bench.sweep import _remaining
 from hotlap.bench.worker import Task
 from tests.gpus.machine import until
 
@@ -48,6 +53,7 @@ def test_a_grid_runs_in_parallel_and_a_lack_of_memory_costs_only_its_rows(desk):
     ]
     sweep = desk.sweep(*words, "--device", "cpu", "--parallel", 2)
     assert sweep.wait() == 1 and "12 of 24 rows failed" in sweep.err() and "Traceback" not in sweep.err()
+    assert "4 of 4 jobs have ended" in sweep.err()
     assert (
         len({(row["model"], row["batch_size"], row["isl"], row["scenario"], row["cache"]) for row in desk.rows()}) == 24
     )
@@ -76,3 +82,50 @@ def test_a_resumed_comparison_stays_on_one_card():
     task = replace(task, done=[replace(row, card="first") for row in task.rows()[:3]])
     assert [task.to_run(one, "first") for one in task.scenarios] == [[], pairs[1:]]
     assert [task.to_run(one, "second") for one in task.scenarios] == [pairs[1:], pairs[1:]]
+
+
+def planned(tmp_path, cards, asked, card):
+    """What a resumed job runs on `card`, if the file has a row from each of `cards`."""
+    spec, base = ModelSpec("m"), Scenario("aot", "static", [Lengths(1, 1)], 1, 1, 0)
+    output = storage.Output(tmp_path / "rows.csv")
+    rows = Task(spec, [base.of_kind(kind) for kind in cards]).rows()
+    output.results = Results(rows=[replace(row, card=cards[row.kind]) for row in rows])
+    task = _remaining(Task(spec, [base.of_kind(kind) for kind in asked]), output)
+    return task and [one.kind for one in task.scenarios if task.to_run(one, card)]
+
+
+def test_a_format_that_is_added_later_is_compared_on_one_card(tmp_path):
+    int8, fp8, vanilla = Kind("aot", "static", "int8"), Kind("aot", "static", "fp8"), Kind("vanilla", "static")
+    earlier = {int8: "first", vanilla: "first"}
+    assert planned(tmp_path, earlier, [int8, vanilla], "second") is None
+    assert planned(tmp_path, earlier, [fp8, vanilla], "first") == [fp8]
+    assert planned(tmp_path, earlier, [fp8, vanilla], "second") == [fp8, vanilla, int8]
+    interrupted = earlier | {fp8: "second"}
+    assert planned(tmp_path, interrupted, [fp8, vanilla], "second") == [vanilla, int8]
+
+
+@pytest.mark.parametrize("suffix", ["json", "csv"])
+def test_a_file_without_the_fields_of_quantisation_resumes(tmp_path, suffix):
+    path = Path(shutil.copy(Path(__file__).with_name(f"results-v1.{suffix}"), tmp_path))
+    output = storage.Output(path, resume=True)
+    base = Scenario("aot", "static", [Lengths(8, 16)], 1, 3, 1, ["eager", "fused"])
+    task = Task(ModelSpec("tiny", random_weights=True), [base.of_kind(row.kind) for row in output.results.rows])
+    assert len(task.scenarios) == 3 and _remaining(task, output) is None
+    task = _remaining(replace(task, scenarios=[*task.scenarios, replace(base, quantize="int8")]), output)
+    assert [one.quantize for one in task.scenarios if task.to_run(one, "workstation")] == ["int8"]
+
+
+@pytest.mark.slow
+def test_formats_are_an_axis_of_the_grid_and_share_the_vanilla_rows(desk):
+    words = ["--model_id", "one", "--device", "cpu", "--sequence_lengths", "2,3", "--output", "report.html"]
+    sweep = desk.sweep(*words, "--quantize", "none, INT8")
+    assert sweep.wait() == 0, sweep.err()
+    before = storage.read(desk.folder / "report.html")
+    assert [row.name for row in before.rows] == ["aot static", "aot static int8", "vanilla static", "vanilla dynamic"]
+
+    again = desk.sweep(*words, "--quantize", "int8", "--quantize", "fp8", "--resume")
+    assert again.wait() == 0 and again.err().count("loading") == 1, again.err()
+    after = storage.read(desk.folder / "report.html")
+    assert after.rows[:-1] == before.rows and after.rows[-1].name == "aot static fp8"
+    assert [one["quantize"] for one in after.reports] == [None, "int8", "fp8"] and all(map(after.speedup, after.rows))
+    assert "int8 changes the logits by" in again.out() and "fp8 changes the logits by" in again.out()

@@ -54,7 +54,7 @@ class Question:
         return Answer(tokens, self.tokenizer.decode(tokens, skip_special_tokens=True), seconds)
 
 
-def side_by_side(original: Answer, tuned: Answer) -> Text:
+def side_by_side(original: Answer, tuned: Answer, quantize: str | None = None) -> Text:
     text = Text()
     speeds = [len(answer.tokens) / answer.seconds for answer in (original, tuned)]
     for name, answer, speed in zip(("Original", "Tuned"), (original, tuned), speeds, strict=True):
@@ -64,4 +64,5 @@ def side_by_side(original: Answer, tuned: Answer) -> Text:
     if original.tokens == tuned.tokens:
         return text.append("The answers are the same.")
     same = next(i for i, (a, b) in enumerate(zip([*original.tokens, -1], [*tuned.tokens, -2], strict=False)) if a != b)
-    return text.append(f"The answers part after {same} tokens: any change of kernel can flip a near-tie.")
+    cause = f"quantisation to {quantize} changes the logits" if quantize else "any change of kernel can flip a near-tie"
+    return text.append(f"The answers part after {same} token{'s' * (same != 1)}: {cause}.")

@@ -43,22 +43,29 @@ class Bench:
         }
         meters.take_peak_memory(self.device)
         if scenario.name == "aot":
-            api.tune(self.model, cache=scenario.cache, batch_sizes=[scenario.batch_size], backends=scenario.backends)
+            api.tune(
+                self.model,
+                cache=scenario.cache,
+                batch_sizes=[scenario.batch_size],
+                backends=scenario.backends,
+                quantize=scenario.quantize,
+            )
         self.tuning_peak = meters.take_peak_memory(self.device)
 
     def measure(self, lengths: Lengths) -> Results:
         scenario = self.scenario
-        log.info(
-            "%s, batch %d, %s %s: %s", self.spec.model_id, scenario.batch_size, scenario.name, scenario.cache, lengths
-        )
+        log.info("%s, batch %d, %s: %s", self.spec.model_id, scenario.batch_size, scenario.kind, lengths)
         compat.forget_static_cache_length(self.bare)
         warmup = sum(self._time(lengths) for _ in range(scenario.warmup_iters))
         with meters.other_users(self.device) as watch, meters.compilations() as compiled:
             times = [self._time(lengths) for _ in range(scenario.iterations)]
         first_token = statistics.median(self._time(Lengths(lengths.isl, 1)) for _ in range(3))
         peak = max(self.tuning_peak, meters.take_peak_memory(self.device))
-        speed, limit = scenario.batch_size * lengths.osl / statistics.mean(times), self._limit(lengths)
         report = api.report(self.model).to_dict() if scenario.name == "aot" else None
+        backend = _backend(report)
+        quantization = report["quantization"] or {} if report and backend != "stock" else {}
+        speed = scenario.batch_size * lengths.osl / statistics.mean(times)
+        limit = self._limit(lengths, quantization.get("weight_bytes"))
         row = Row.of(
             self.spec,
             scenario,
@@ -66,7 +73,7 @@ class Bench:
             card=meters.card_name(self.device),
             device=self.environment["device"],
             dtype=self.environment["dtype"],
-            backend=_backend(report),
+            backend=backend,
             mean_time=statistics.mean(times),
             min_time=min(times),
             max_time=max(times),
@@ -80,9 +87,11 @@ class Bench:
             limit_tokens_per_second=limit,
             share_of_limit=limit and speed / limit,
             shared_gpu=watch.shared,
+            logit_change=quantization.get("logit_change"),
+            same_top_token=quantization.get("same_top_token"),
         )
-        reports = [{"model": row.model, "batch_size": row.batch_size, "report": report}] if report else []
-        return Results(self.environment, [row], reports)
+        entry = {"model": row.model, "batch_size": row.batch_size, "quantize": row.quantize, "report": report}
+        return Results(self.environment, [row], [entry] if report else [])
 
     def _time(self, lengths: Lengths) -> float:
         """Seconds per call, over one random batch or over all of the user's prompts."""
@@ -114,13 +123,13 @@ class Bench:
             raise HotlapError(f"generate() gave {count} tokens, not {new_tokens}")
         return seconds
 
-    def _limit(self, lengths: Lengths) -> float | None:
+    def _limit(self, lengths: Lengths, weights: int | None) -> float | None:
         try:
             layout = layout_of(self.bare)
         except Unsupported:
             return None
         batch = self.scenario.batch_size
-        return batch / fastest_step(self.bare, layout, batch, lengths.isl + lengths.osl // 2)
+        return batch / fastest_step(self.bare, layout, batch, lengths.isl + lengths.osl // 2, weights)
 
 
 def _backend(report: dict[str, Any] | None) -> str:

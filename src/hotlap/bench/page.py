@@ -15,8 +15,7 @@ from hotlap.tuning.tables import cell, report_tables, table
 def page(results: Results, data: str) -> str:
     """`data` is JSON without a "<" in it."""
     style = resources.files(__package__).joinpath("page.css").read_text()
-    reports = {(one["model"], one["batch_size"]): one["report"] for one in results.reports}
-    sections = ["".join(_section(results, rows, reports.get(key))) for key, rows in results.groups().items()]
+    sections = ["".join(_section(results, rows)) for rows in results.groups().values()]
     facts = [(name.replace("_", " "), _fact(name, value)) for name, value in results.environment.items() if value]
     environment = f"<section><h2>Environment</h2>{_table(table('', ['', ''], facts))}</section>" if facts else ""
     return f"""<!doctype html>
@@ -38,27 +37,32 @@ stock transformers. The limit is what the device's measured memory bandwidth all
 """
 
 
-def _section(results: Results, rows: list[Row], report: dict[str, Any] | None) -> Iterator[str]:
+def _section(results: Results, rows: list[Row]) -> Iterator[str]:
     yield f"<section><h2>{escape(summary.heading(rows))}</h2>"
     for size in dict.fromkeys(row.size for row in rows if not row.error):
         yield from _chart(results, [row for row in rows if row.size == size and not row.error])
     yield from (f'<p class="remark">{escape(line)}</p>' for line in summary.remarks(rows))
     yield from map(_table, reversed(summary.tables(results, rows)))
-    if report is not None:
-        yield from _tuning(report)
+    for one in sorted(results.reports, key=lambda one: bool(one.get("quantize"))):
+        if (one["model"], one["batch_size"]) == (rows[0].model, rows[0].batch_size):
+            yield from _tuning(one["report"], one.get("quantize"))
     yield f'<p class="lead">{escape(rows[0].setup)}</p></section>'
 
 
 def _chart(results: Results, rows: list[Row]) -> Iterator[str]:
-    limit = max(row.limit_tokens_per_second or 0 for row in rows)
-    top = max(limit, *(row.tokens_per_second or 0 for row in rows))
+    limits: dict[str, float] = {}  # Quantised weights are fewer bytes, so they have a limit of their own.
+    for row in sorted(rows, key=lambda row: bool(row.quantize)):
+        name = "limit" if row.logit_change is None else f"limit {row.quantize}"
+        if row.limit_tokens_per_second:
+            limits[name] = max(limits.get(name, 0), row.limit_tokens_per_second)
+    top = max([*limits.values(), *(row.tokens_per_second or 0 for row in rows)])
     yield f"<figure><figcaption>{rows[0].isl:,} tokens in, {rows[0].osl:,} out</figcaption>"
     for row in rows:
         speedup = results.speedup(row) if row.scenario == "aot" else None
         value = cell(row.tokens_per_second, "{:,.1f}") + (f" ({speedup:.2f}x)" if speedup else "")
-        yield _bar(row.name, "aot" if row.scenario == "aot" else "vanilla", (row.tokens_per_second or 0) / top, value)
-    if limit:
-        yield _bar("limit", "limit", limit / top, f"{limit:,.1f}")
+        kind = "aot quantised" if row.quantize else "aot" if row.scenario == "aot" else "vanilla"
+        yield _bar(row.name, kind, (row.tokens_per_second or 0) / top, value)
+    yield from (_bar(name, "limit", limit / top, f"{limit:,.1f}") for name, limit in limits.items())
     yield "</figure>"
 
 
@@ -69,7 +73,8 @@ def _bar(name: str, kind: str, share: float, value: str) -> str:
     )
 
 
-def _tuning(report: dict[str, Any]) -> Iterator[str]:
+def _tuning(report: dict[str, Any], quantize: str | None) -> Iterator[str]:
+    yield f"<h3>Tuning with {escape(quantize)} weights</h3>" if quantize else "<h3>Tuning</h3>"
     _, *parts = report_tables(report).renderables
     tables = [part for part in parts if isinstance(part, Table)]
     yield from (_table(one) for one in tables if str(one.title).endswith("candidates"))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hotlap.bench.spec import Lengths, ModelSpec, Scenario
+from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,14 @@ class Row:
     share_of_limit: float | None = None
     shared_gpu: bool | None = None
     error: str | None = None
+    quantize: str | None = None
+    logit_change: float | None = None  # relative, from quantisation
+    same_top_token: float | None = None  # the share of steps
 
     @classmethod
     def of(cls, spec: ModelSpec, scenario: Scenario, lengths: Lengths, **found: Any) -> "Row":
         size, setup = (scenario.batch_size, *lengths), scenario.setup(spec)
+        found["quantize"] = scenario.quantize
         return cls(spec.model_id, scenario.name, scenario.cache, *size, scenario.iterations, setup, **found)
 
     @property
@@ -48,15 +52,19 @@ class Row:
         return self.model, self.batch_size, self.isl, self.osl
 
     @property
+    def kind(self) -> Kind:
+        return Kind(self.scenario, self.cache, self.quantize)
+
+    @property
     def name(self) -> str:
-        return f"{self.scenario} {self.cache}"
+        return str(self.kind)
 
 
 @dataclass
 class Results:
     environment: dict[str, Any] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
-    reports: list[dict[str, Any]] = field(default_factory=list)  # model, batch_size and a tuning report
+    reports: list[dict[str, Any]] = field(default_factory=list)  # model, batch_size, quantize and a tuning report
 
     def add(self, other: "Results") -> None:
         """Its rows and reports replace those for the same thing, but a failure never replaces a measurement."""
@@ -67,7 +75,8 @@ class Results:
             if earlier is None or earlier.error or not row.error:
                 rows[row.size, row.name] = row
         self.rows = list(rows.values())
-        self.reports = list({(one["model"], one["batch_size"]): one for one in self.reports + other.reports}.values())
+        reports = {(one["model"], one["batch_size"], one.get("quantize")): one for one in self.reports + other.reports}
+        self.reports = list(reports.values())
 
     def speedup(self, row: Row) -> float | None:
         """Over the fastest vanilla row of the same size from the same card."""
@@ -76,8 +85,8 @@ class Results:
         return row.tokens_per_second / max(stock) if row.tokens_per_second and stock and len(peers) > 1 else None
 
     def groups(self) -> dict[tuple[str, int], list[Row]]:
-        """The rows by model and batch size, with those of one size next to each other."""
+        """The rows by model and batch size, with those of one size next to each other and hotlap's first."""
         found: dict[tuple[str, int], list[Row]] = {}
-        for row in sorted(self.rows, key=lambda row: row.size):
+        for row in sorted(self.rows, key=lambda row: (row.size, row.scenario, row.quantize is not None)):
             found.setdefault((row.model, row.batch_size), []).append(row)
         return found

@@ -4,10 +4,12 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hotlap.errors import HotlapError
+
+FORMATS = ("int8", "fp8")
 
 
 class Lengths(NamedTuple):
@@ -16,6 +18,17 @@ class Lengths(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.isl},{self.osl}"
+
+
+class Kind(NamedTuple):
+    """What tells apart the rows that are compared with each other."""
+
+    scenario: str
+    cache: str
+    quantize: str | None = None
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
 
 
 @dataclass(frozen=True)
@@ -37,8 +50,21 @@ class Scenario:
     warmup_iters: int
     backends: Sequence[str] | None = None
     prompts: Sequence[str] | None = None  # With these, the one pair's input length is their mean.
+    quantize: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.quantize and (self.name, self.cache) != ("aot", "static"):
+            raise HotlapError("--quantize is for hotlap's static cache: use --scenario aot and --cache static")
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.name, self.cache, self.quantize)
+
+    def of_kind(self, kind: Kind) -> "Scenario":
+        return replace(self, name=kind.scenario, cache=kind.cache, quantize=kind.quantize)
 
     def setup(self, spec: ModelSpec) -> str:
+        """What all rows of a sweep have in common."""
         digest = hashlib.sha256(json.dumps(self.prompts).encode()).hexdigest()[:8]
         parts = [
             f"{self.iterations} iterations after {self.warmup_iters} warm-up",
@@ -67,8 +93,23 @@ def parse_lengths(texts: Sequence[str]) -> list[Lengths]:
 def parse_batch_sizes(texts: Sequence[str]) -> list[int]:
     sizes: list[int] = []
     for text in texts:
-        words = re.split(r"[\s,;]+", text.strip())
+        words = _words(text)
         if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
             raise HotlapError(f'--batch_size "{text}": expected positive whole numbers, like 8 or "1 8 32"')
         sizes += map(int, words)
     return list(dict.fromkeys(sizes))
+
+
+def parse_formats(texts: Sequence[str]) -> list[str | None]:
+    formats: list[str | None] = []
+    for text in texts:
+        words = _words(text.lower())
+        if not all(word in ("none", *FORMATS) for word in words):
+            raise HotlapError(f'--quantize "{text}": expected none, int8 or fp8, or several like "none int8"')
+        formats += [None if word == "none" else word for word in words]
+    return list(dict.fromkeys(formats))
+
+
+def _words(text: str) -> list[str]:
+    """One empty word if there are none."""
+    return re.findall(r"[^\s,;]+", text) or [""]

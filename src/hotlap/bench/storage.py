@@ -6,7 +6,7 @@ import json
 import re
 import sys
 import typing
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from hotlap.errors import HotlapError
 from hotlap.files import check_writable, move_aside, write_atomically
 
 VERSION = 1
+_OPTIONAL = dict.fromkeys(["quantize", "logit_change", "same_top_token"])  # Not every file of this version has them.
 _TYPES = {name: typing.get_args(hint) or (hint,) for name, hint in typing.get_type_hints(Row).items()}
 
 
@@ -57,7 +58,7 @@ def read(path: Path) -> Results:
         data = _parse(path.read_bytes().decode("utf-8-sig"), path.suffix.lower())
         if data["version"] != VERSION:
             raise HotlapError(f"{path} has format version {data['version']}: upgrade hotlap to read it")
-        rows = [Row(**{field.name: row[field.name] for field in fields(Row)}) for row in data["rows"]]
+        rows = [Row(**{name: (_OPTIONAL | row)[name] for name in _TYPES}) for row in data["rows"]]
         if not all(isinstance(value, (*_TYPES[name], int)) for row in rows for name, value in asdict(row).items()):
             raise ValueError
         return Results(dict(data["environment"]), rows, list(data["reports"]))
@@ -71,7 +72,7 @@ def _parse(text: str, suffix: str) -> Any:
     if suffix == ".html":
         return json.loads(re.findall(r'<script type="application/json" id="results">([^<]*)', text)[0])
     lines = list(csv.DictReader(io.StringIO(text, newline="")))
-    rows = [{name: _from_text(line[name], _TYPES[name]) for name in _TYPES} for line in lines]
+    rows = [{name: _from_text(line[name], _TYPES[name]) for name in _TYPES if name in line} for line in lines]
     return {"version": int(lines[0]["version"]), "environment": {}, "rows": rows, "reports": []}
 
 

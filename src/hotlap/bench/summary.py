@@ -59,6 +59,13 @@ def tables(results: Results, rows: list[Row]) -> list[Table]:
 
 
 def remarks(rows: list[Row]) -> Iterator[str]:
+    changes = {
+        row.quantize: f"{row.quantize} changes the logits by {row.logit_change:.2%}, and keeps the top token in "
+        f"{row.same_top_token:.0%} of steps."
+        for row in rows
+        if row.logit_change is not None and row.same_top_token is not None
+    }
+    yield from changes.values()
     if any(row.shared_gpu for row in rows):
         yield "* Another process used the GPU during this row."
     yield from (f"{row.name} at {row.isl},{row.osl} failed: {row.error}" for row in rows if row.error)

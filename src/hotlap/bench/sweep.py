@@ -1,6 +1,7 @@
 """Runs a grid of benchmarks as jobs, here or on Slurm, and stores each row as it arrives."""
 
 import os
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from hotlap.bench import storage
 from hotlap.bench.results import Results
+from hotlap.bench.spec import Kind, Lengths
 from hotlap.bench.worker import Task
 from hotlap.errors import HotlapError
 from hotlap.files import scratch_folder
@@ -52,7 +54,7 @@ class OnSlurm:
 def sweep(tasks: Sequence[Task], executor: Local | OnSlurm, output: storage.Output) -> None:
     """Run what `output` lacks. A task has one card to itself, so the rows that are compared come from the same one."""
     waiting = [resumed for task in tasks if (resumed := _remaining(task, output))]
-    lanes = executor.lanes()
+    lanes, total = executor.lanes(), len(waiting)
     running: list[_Running] = []
     with interruptible(), scratch_folder(output.path.parent) as scratch:
         try:
@@ -66,6 +68,8 @@ def sweep(tasks: Sequence[Task], executor: Local | OnSlurm, output: storage.Outp
                 for one in [one for one in running if one.collect(output)]:
                     running.remove(one)
                     lanes.append(one.lane)
+                    if total > 1:
+                        print(f"{total - len(waiting) - len(running)} of {total} jobs have ended", file=sys.stderr)
         finally:
             for one in running:
                 one.job.cancel()
@@ -100,10 +104,18 @@ class _Running:
 
 
 def _remaining(task: Task, output: storage.Output) -> Task | None:
-    wanted = {(row.size, row.name): row for row in task.rows()}
-    done = [row for row in output.results.rows if (row.size, row.name) in wanted and not row.error]
+    wanted = {(row.size, row.name) for row in task.rows()}
+    sizes = {size for size, _ in wanted}
+    done = [row for row in output.results.rows if row.size in sizes and not row.error]
     setup = task.scenarios[0].setup(task.spec)
     for row in output.results.rows:
         if row.setup != setup and not row.error:
             raise HotlapError(f'{output.path} was measured with "{row.setup}", not "{setup}": leave out --resume')
-    return None if len(done) == len(wanted) else replace(task, done=done)
+    # Earlier rows that are not asked for now are still compared with the new ones, so they follow to another card.
+    others: dict[Kind, list[Lengths]] = {}
+    for row in done:
+        if (row.size, row.name) not in wanted:
+            others.setdefault(row.kind, []).append(Lengths(row.isl, row.osl))
+    fellows = [replace(task.scenarios[0].of_kind(kind), lengths=pairs) for kind, pairs in others.items()]
+    task = replace(task, scenarios=[*task.scenarios, *fellows], done=done)
+    return None if all(task.is_complete(pair) for one in task.scenarios for pair in one.lengths) else task

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from hotlap.bench import session, storage
 from hotlap.bench.results import Results, Row
-from hotlap.bench.spec import Lengths, ModelSpec, Scenario
+from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario
 from hotlap.errors import HotlapError, describe
 from hotlap.gpus.jobs import ending
 
@@ -45,14 +45,18 @@ class Task:
         ]
         return cls(ModelSpec(**data["spec"]), scenarios, [Row(**row) for row in data["done"]], data["own_gpu"])
 
+    def is_complete(self, pair: Lengths) -> bool:
+        """Whether all its rows are there, and from one card."""
+        have = self._cards(pair)
+        return len(set(have.values())) == 1 and all(one.kind in have for one in self.scenarios if pair in one.lengths)
+
     def to_run(self, scenario: Scenario, card: str | None) -> list[Lengths]:
         """The pairs that are missing, and those whose fellow rows are missing and would come from another card."""
+        pairs = [pair for pair in scenario.lengths if not self.is_complete(pair)]
+        return [pair for pair in pairs if self._cards(pair).get(scenario.kind, "") != card]
 
-        def needed(pair: Lengths) -> bool:
-            have = {(row.scenario, row.cache): row.card for row in self.done if (row.isl, row.osl) == pair}
-            return len(have) < len(self.scenarios) and have.get((scenario.name, scenario.cache), "") != card
-
-        return list(filter(needed, scenario.lengths))
+    def _cards(self, pair: Lengths) -> dict[Kind, str | None]:
+        return {row.kind: row.card for row in self.done if (row.isl, row.osl) == pair}
 
 
 def work(folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from hotlap.bench.prompts import read_prompts
-from hotlap.bench.spec import Lengths, ModelSpec, Scenario, parse_batch_sizes, parse_lengths
+from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario, parse_batch_sizes, parse_formats, parse_lengths
 from hotlap.cli import options
 from hotlap.errors import HotlapError
 from hotlap.gpus.text import parse_device
@@ -23,7 +23,7 @@ class Cache(StrEnum):
     static = "static"
 
 
-class Kind(StrEnum):
+class Name(StrEnum):
     vanilla = "vanilla"
     aot = "aot"
 
@@ -53,7 +53,7 @@ def benchmark(
     iterations: Iterations = 3,
     warmup_iters: WarmupIters = 1,
     cache: Annotated[Cache, typer.Option(help="The KV cache.")] = Cache.static,
-    scenario: Annotated[Kind, typer.Option(help="vanilla is stock transformers, and aot is hotlap.")] = Kind.aot,
+    scenario: Annotated[Name, typer.Option(help="vanilla is stock transformers, and aot is hotlap.")] = Name.aot,
     batch_size: Annotated[int, typer.Option("--batch_size", min=1, metavar="SIZE", help="Prompts in each call.")] = 1,
     prompts: Prompts = None,
     max_new_tokens: NewTokens = None,
@@ -63,6 +63,7 @@ def benchmark(
     random_weights: options.RandomWeights = False,
     adapter: options.Adapter = None,
     backends: options.Backends = None,
+    quantize: options.Quantize = None,
 ) -> None:
     """Time generate() in one scenario.
 
@@ -78,6 +79,7 @@ def benchmark(
     lengths, texts = _workload(sequence_lengths, ONE_PAIR, prompts, max_new_tokens)
     spec, names = ModelSpec(model_id, device, dtype.value, random_weights, adapter), options.parse_backends(backends)
     plan = Scenario(scenario.value, cache.value, lengths, batch_size, iterations, warmup_iters, names, texts)
+    plan = replace(plan, quantize=options.parse_format(quantize))
     file, results = output and Output(output), Results()
 
     with working_on(device, functools.partial(checked, spec, plan)):
@@ -135,8 +137,12 @@ def benchmark_all(
     random_weights: options.RandomWeights = False,
     adapter: options.Adapter = None,
     backends: options.Backends = None,
+    quantize: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FORMATS", help='The formats of hotlap\'s weights, like "none int8 fp8". Default: none.'),
+    ] = None,
 ) -> None:
-    """Compare hotlap with stock transformers, over models, batch sizes and lengths.
+    """Compare hotlap with stock transformers, over models, batch sizes, lengths and quantisations.
 
     \b
     Example: hotlap benchmark-all --model_id distilbert/distilgpt2 --sequence_lengths "16,32" --output report.html
@@ -151,7 +157,7 @@ def benchmark_all(
     lengths, texts = _workload(sequence_lengths, THREE_PAIRS, prompts, max_new_tokens)
     sizes, slurm = parse_batch_sizes(batch_size or ["1"]), options.parse_slurm(executor, partition, time, sbatch)
     plan = Scenario("aot", "static", lengths, 1, iterations, warmup_iters, options.parse_backends(backends), texts)
-    file = Output(output, resume)
+    formats, file = parse_formats(quantize or ["none"]), Output(output, resume)
     if parse_device(device) is not None and (slurm or (parallel or 1) > 1):
         raise HotlapError(f"--device {device} names one card, but each job gets its own: leave it out")
 
@@ -159,14 +165,14 @@ def benchmark_all(
     import torch
 
     on_cpu = device == "cpu" or (device is None and not slurm and not torch.cuda.device_count())
-    kinds = [("aot", "static"), ("vanilla", "static")]
-    kinds += [("vanilla", "dynamic")] * on_cpu  # There, stock is often at its best with this cache.
-    kinds += [("vanilla", "no_cache")] * run_baseline
+    kinds = [*(Kind("aot", "static", one) for one in formats), Kind("vanilla", "static")]
+    kinds += [Kind("vanilla", "dynamic")] * on_cpu  # There, stock is often at its best with this cache.
+    kinds += [Kind("vanilla", "no_cache")] * run_baseline
     tasks = []
     for name in dict.fromkeys(model_id or [options.DEFAULT_MODEL]):
         spec = ModelSpec(name, device, dtype.value, random_weights, adapter)
         base = checked(spec, plan).scenario
-        tasks += [Task(spec, [replace(base, name=n, cache=c, batch_size=size) for n, c in kinds]) for size in sizes]
+        tasks += [Task(spec, [replace(base.of_kind(kind), batch_size=size) for kind in kinds]) for size in sizes]
     if on_cpu and not slurm and (parallel or 1) > 1:
         typer.echo("warning: the jobs share this machine's CPU, so their timings will suffer", err=True)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hotlap.bench.spec import parse_formats
 from hotlap.errors import HotlapError
 
 if TYPE_CHECKING:
@@ -34,6 +35,10 @@ RandomWeights = Annotated[bool, typer.Option("--random_weights", help="Build the
 Adapter = Annotated[str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter to load onto the model.")]
 Backends = Annotated[
     str | None, typer.Option(metavar="NAMES", help='The backends to try, like "eager,fused". Default: all.')
+]
+Quantize = Annotated[
+    str | None,
+    typer.Option(metavar="FORMAT", help="Decode with int8 or fp8 copies of the weights. It changes the results."),
 ]
 
 
@@ -64,6 +69,13 @@ def parse_slurm(
 
 def parse_backends(text: str | None) -> list[str] | None:
     return None if text is None else text.replace(",", " ").split() or ["eager"]
+
+
+def parse_format(text: str | None) -> str | None:
+    first, *more = [None] if text is None else parse_formats([text])
+    if more:
+        raise HotlapError(f'--quantize "{text}": give one format, or compare several with benchmark-all')
+    return first
 
 
 def show(renderable: "RenderableType") -> None:

@@ -30,6 +30,7 @@ def tune(
     random_weights: options.RandomWeights = False,
     adapter: options.Adapter = None,
     backends: options.Backends = None,
+    quantize: options.Quantize = None,
     save: Annotated[Path | None, typer.Option(help="Keep the result in this file.")] = None,
     load: Annotated[Path | None, typer.Option(help="Start from a file that --save wrote, instead of tuning.")] = None,
     report: Annotated[Path | None, typer.Option(help="Also write the report to this file, as JSON.")] = None,
@@ -48,6 +49,10 @@ def tune(
             check_replaceable(path, start)
     if load and (names is not None or cache != Cache.static):
         raise HotlapError("--load takes the backend and the cache from the file: leave --backends and --cache out")
+    if load and quantize is not None:
+        raise HotlapError("--load takes the quantisation from the file: leave --quantize out")
+    if (quantize := options.parse_format(quantize)) and cache != Cache.static:
+        raise HotlapError("--quantize needs the static cache: leave --cache out")
     with working_on(device, functools.partial(check_model, spec, names)):
         from hotlap import api
         from hotlap.bench.answers import Question, side_by_side
@@ -64,11 +69,12 @@ def tune(
         if load:
             api.load(model, load)
         else:
-            api.tune(model, cache=cache.value, backends=names)
+            api.tune(model, cache=cache.value, backends=names, quantize=quantize)
         if save:
             api.save(model, save)
         tuned = question.ask(model)
         if report:
             write_atomically(report, api.report(model).to_json().encode())
-        options.show(report_tables(api.report(model).to_dict()))
-        options.show(side_by_side(original, tuned))
+        found = api.report(model).to_dict()
+        options.show(report_tables(found))
+        options.show(side_by_side(original, tuned, found["quantization"] and found["quantization"]["format"]))
