@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -185,6 +186,16 @@ def test_bad_input_gets_one_short_line(hotlap, folder, words, message):
     code, out, err = hotlap("benchmark", "--model_id", folder, "--device", "cpu", *lengths, *words)
     last = err.splitlines()[-1]
     assert (code, out) == (1, "") and last.startswith("error: ") and message in last and len(last) < 450
+
+
+def test_a_sweep_on_a_gpu_that_is_not_there_starts_no_job(hotlap, folder, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    code, _, err = hotlap("benchmark-all", "--model_id", folder, "--device", "cuda")
+    assert code == 1 and "try --device cpu" in err and not Path("benchmark_all.csv").exists()
+
+
+def test_the_version_is_shown(hotlap):
+    assert hotlap("--version") == (0, f"hotlap {metadata.version('hotlap')}\n", "")
 
 
 def test_no_network_is_named_as_the_cause(tmp_path):

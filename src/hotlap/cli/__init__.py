@@ -1,6 +1,7 @@
 """The command line: parses, calls, prints. Commands import torch only once they run."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -24,8 +25,18 @@ app = typer.Typer(
 )
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"hotlap {metadata.version('hotlap')}")
+        raise typer.Exit
+
+
 @app.callback()
-def _hotlap() -> None:
+def _hotlap(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
     """Tune and benchmark PyTorch inference, and get GPUs on a shared server.
 
     \b

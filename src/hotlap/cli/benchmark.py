@@ -164,7 +164,9 @@ def benchmark_all(
     quiet_imports()
     import torch
 
-    on_cpu = device == "cpu" or (device is None and not slurm and not torch.cuda.device_count())
+    on_cpu = device == "cpu" or not (slurm or torch.cuda.device_count())
+    if on_cpu and device not in (None, "cpu"):
+        raise HotlapError(f"--device {device}: PyTorch sees no GPU here, so try --device cpu")
     kinds = [*(Kind("aot", "static", one) for one in formats), Kind("vanilla", "static")]
     kinds += [Kind("vanilla", "dynamic")] * on_cpu  # There, stock is often at its best with this cache.
     kinds += [Kind("vanilla", "no_cache")] * run_baseline
