@@ -8,6 +8,7 @@ import torch
 from rich.text import Text
 
 from hotlap.errors import HotlapError
+from hotlap.llm.compat import positions_of
 from hotlap.llm.stock import GREEDY
 from hotlap.tuning.timing import clock
 
@@ -31,7 +32,7 @@ class Question:
             self.ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=True)["input_ids"]
         else:
             self.ids = tokenizer(prompt, verbose=False)["input_ids"]
-        positions = getattr(text, "max_position_embeddings", None) or len(self.ids) + new_tokens
+        positions = positions_of(config)
         if not self.ids:
             raise HotlapError("--prompt is empty: give it some text")
         if max(self.ids) >= text.vocab_size:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from transformers import (
 from hotlap.bench.spec import Lengths, ModelSpec
 from hotlap.errors import HotlapError, describe
 from hotlap.gpus.text import parse_device
+from hotlap.llm.compat import positions_of
 
 log = logging.getLogger("hotlap")
 
@@ -40,9 +40,9 @@ def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
     heads = [getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
     if isinstance(heads[0], int) and isinstance(heads[1], int) and heads[0] % max(heads[1], 1):
         raise HotlapError(f'"{name}": num_key_value_heads must divide num_attention_heads, so correct its config.json')
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    positions = positions_of(config)
     for pair in lengths:
-        if positions and sum(pair) > positions:
+        if sum(pair) > positions:
             raise HotlapError(f'"{pair}" makes {sum(pair)} tokens, but "{name}" has {positions} positions: shorten it')
     return config
 
@@ -77,7 +77,7 @@ def load_tokenizer(spec: ModelSpec) -> Any:
 
 def tokenize(spec: ModelSpec, config: Any, prompts: Sequence[str], new_tokens: int) -> list[list[int]]:
     encoded: list[list[int]] = load_tokenizer(spec)(list(prompts), verbose=False)["input_ids"]
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    positions = positions_of(config)
     for number, ids in enumerate(encoded, 1):
         if not ids or len(ids) + new_tokens > positions:
             raise HotlapError(
