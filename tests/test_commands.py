@@ -89,7 +89,7 @@ def test_a_quantised_row_has_the_change_in_the_logits_and_the_limit_of_its_own_b
     plain, int8 = (json.loads(Path(f"{name}.json").read_text()) for name in ("none", "int8"))
     (before,), (row,), found = plain["rows"], int8["rows"], int8["reports"][0]["report"]["quantization"]
     assert (before["quantize"], before["logit_change"]) == (None, None) and "logits" not in shown[0]
-    assert row["quantize"] == "int8" and f"int8 changes the logits by {found['logit_change']:.2%}" in shown[1]
+    assert row["quantize"] == "int8" and f"logits change by {found['logit_change']:.2%}" in shown[1]
     assert (row["logit_change"], row["same_top_token"]) == (found["logit_change"], found["same_top_token"])
     spared = 1e9 / before["limit_tokens_per_second"] - 1e9 / row["limit_tokens_per_second"]
     assert spared == pytest.approx(weight_bytes(tiny()) - found["weight_bytes"]) and spared > 0

@@ -57,7 +57,7 @@ def test_a_quantised_row_stands_beside_the_plain_one_with_its_own_limit(results,
     merged.add(results)
     assert (merged.rows, merged.reports) == (results.rows, results.reports)
     storage.write(merged, path := tmp_path / "report.html")
-    text, change = Page(path.read_text()).text, "int8 changes the logits by 1.23%, and keeps the top token in 96%"
+    text, change = Page(path.read_text()).text, "int8: on random prompts, logits change by 1.23% and 96%"
     assert all(part in text for part in ("limit235,768.0", "limit int8765,432.1", "Tuning with int8 weights"))
     assert all("aot static int8" in shown and change in shown for shown in (text, as_text(summary(merged))))
 

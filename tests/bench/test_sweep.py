@@ -128,4 +128,4 @@ def test_formats_are_an_axis_of_the_grid_and_share_the_vanilla_rows(desk):
     after = storage.read(desk.folder / "report.html")
     assert after.rows[:-1] == before.rows and after.rows[-1].name == "aot static fp8"
     assert [one["quantize"] for one in after.reports] == [None, "int8", "fp8"] and all(map(after.speedup, after.rows))
-    assert "int8 changes the logits by" in again.out() and "fp8 changes the logits by" in again.out()
+    assert "int8: on random prompts" in again.out() and "fp8: on random prompts" in again.out()

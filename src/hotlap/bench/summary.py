@@ -60,8 +60,8 @@ def tables(results: Results, rows: list[Row]) -> list[Table]:
 
 def remarks(rows: list[Row]) -> Iterator[str]:
     changes = {
-        row.quantize: f"{row.quantize} changes the logits by {row.logit_change:.2%}, and keeps the top token in "
-        f"{row.same_top_token:.0%} of steps."
+        row.quantize: f"{row.quantize}: on random prompts, logits change by {row.logit_change:.2%} and "
+        f"{row.same_top_token:.0%} of top tokens stay."
         for row in rows
         if row.logit_change is not None and row.same_top_token is not None
     }
