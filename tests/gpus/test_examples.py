@@ -28,7 +28,16 @@ with torch.no_grad():
     for photo in pathlib.Path(sys.argv[1]).iterdir():
         print(photo, model(torch.rand(1, 4)).argmax())
 """
+# The examples start some forty processes. Each spends a third less on imports without the collector, and without the
+# packages that only the extras bring and that transformers imports if it finds them.
+QUICK_START = """
+import atexit, gc, sys
+gc.disable()
+atexit.register(gc.freeze)
+sys.modules.update(dict.fromkeys(["accelerate", "peft", "scipy", "sklearn", "torchao", "torchvision"]))
+"""
 FILES = {
+    "site/sitecustomize.py": QUICK_START,
     "classify.py": CLASSIFY,
     "photos/cat.jpg": "",
     "train.py": "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])",
@@ -64,6 +73,7 @@ def test_shell_examples_run(machine, command):
         stand_in(machine.root / name)
     env = {
         "PATH": f"{machine.root / 'bin'}:{machine.env['PATH']}",
+        "PYTHONPATH": ":".join(filter(None, [str(machine.root / "site"), machine.env["PYTHONPATH"]])),
         "HOTLAP_CACHE_DIR": str(machine.root / "cache"),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
