@@ -34,9 +34,7 @@ def widened(role: str, batch: int) -> list[Tile] | list[Split]:
         return [Split(parts, *shape) for parts in ((4, 8, 16) if batch == 1 else (1, 2)) for shape in SPLITS]
     if batch == 1:
         return [Tile(*shape, depth) for shape in VECTOR for depth in (1, 2, 4)]
-    if role in ("out", "down"):
-        return [Tile(*shape, ahead, parts) for shape in MATRIX[:5] for ahead in (0, 512) for parts in (2, 4, 8)]
-    return [Tile(*shape, ahead) for shape in MATRIX for ahead in ((0,) if role == "head" else (0, 512, 1024))]
+    return [Tile(*shape, parts) for shape in MATRIX for parts in ((1, 2, 4) if role in ("out", "down") else (1,))]
 
 
 def set_up(job: str, layers: int) -> tuple[FusedStep, State, Options]:

@@ -80,7 +80,7 @@ def test_linear(dtype, batch, kind, sizes, features):
     if kind == "wide":
         wide_linear(x, projections, out, norm=norm, **flags)
     else:
-        tile = Tile(16, 32, warps=4, depth=2, ahead=128, parts=3)
+        tile = Tile(16, 32, warps=4, depth=2, parts=3)
         parts = linear(x, projections, out, tile, overlap=OVERLAP, norm=norm, **flags)
         if parts is not None:
             after = Norm(rand(dtype, out.shape[1]), 0.1)

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def _no_search(monkeypatch):
-    monkeypatch.setattr("hotlap.llm.fused_search.affordable", lambda options: {k: v[:1] for k, v in options.items()})
+    monkeypatch.setattr("hotlap.llm.fused_search.SMALLEST_LAYER", 2**62)
 
 
 def shaped(name, dtype):
@@ -74,7 +74,7 @@ def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize
 
 def test_a_second_tuning_searches_nothing_but_verifies(monkeypatch):
     monkeypatch.setattr("hotlap.llm.earlier.CLEAR_WIN", 1.0)
-    monkeypatch.setattr("hotlap.llm.fused_search.affordable", lambda options: {k: v[:2] for k, v in options.items()})
+    monkeypatch.setattr("hotlap.llm.fused_search.SMALLEST_LAYER", 0)
     model = hotlap.tune(shaped("qwen3-0.6b", torch.bfloat16), backends=["fused"], batch_sizes=[1])
     searched = model.generate.plan.step.runner.searched
     monkeypatch.delattr("hotlap.llm.tune.search")

@@ -37,7 +37,6 @@ def test_searched_settings_are_recalled_unless_their_file_is_damaged(monkeypatch
     last = step.options(2, keys)["down"][-1]
     monkeypatch.setattr(fused_search, "SMALLEST_LAYER", 0)
     monkeypatch.setattr(fused_search, "compile_options", lambda *_: None)
-    monkeypatch.setattr(fused_search, "affordable", dict)
     monkeypatch.setattr(fused_search, "step_seconds", lambda _, __, settings: 1 + (settings["down"] != last))
     with inference(model.device):
         fused_search.search_settings(step, layout, [2])

@@ -12,7 +12,7 @@ import triton.language as tl
 from hotlap.kernels.eight_bits import FORMATS, widen
 from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.norm import Norm, rms_norm
-from hotlap.kernels.overlap import prefetch, wait_for_inputs
+from hotlap.kernels.overlap import wait_for_inputs
 
 
 class Projection(NamedTuple):
@@ -30,7 +30,6 @@ class Tile:
     columns: int
     warps: int
     depth: int  # tiles in flight
-    ahead: int = 0  # columns that the matrix kernel fetches into L2 while it waits for its inputs
     parts: int = 1  # programs among which the matrix kernel shares a residual layer's columns
 
 
@@ -158,7 +157,7 @@ def _gemm(
     X, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, batch,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
     BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, PARTS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr, AHEAD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
@@ -167,15 +166,9 @@ def _gemm(
     SHARE: tl.constexpr = (K + PARTS * COLUMNS - 1) // (PARTS * COLUMNS) * COLUMNS
     part = tl.program_id(2)
     column = part * SHARE + tl.arange(0, COLUMNS)
-    starts = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K
-    at = starts + column[None, :]
+    at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column[None, :]
     inputs = X + sample[None, :] * K + column[:, None]
 
-    if OVERLAP and AHEAD > 0:
-        lines = starts + tl.minimum(part * SHARE + tl.arange(0, AHEAD // 64) * 64, K - 1)[None, :]
-        prefetch(weight + lines)
-        if GATED:
-            prefetch(W1 + lines)
     wait_for_inputs(OVERLAP)
 
     y = tl.zeros((ROWS, BATCH), tl.float32)
@@ -262,7 +255,7 @@ def linear(
         return None
     block, shares = batch_block(batch), tile.parts if residual else 1
     result = out.new_empty(batch, shares, sum(sizes), dtype=torch.float32) if residual else out
-    settings |= {"BATCH": block, "PARTS": shares, "AHEAD": tile.ahead, "num_stages": tile.depth}
+    settings |= {"BATCH": block, "PARTS": shares, "num_stages": tile.depth}
     _gemm[blocks, triton.cdiv(batch, block), shares](x, *pointers, result, batch, **settings)
     return result if residual else None
 

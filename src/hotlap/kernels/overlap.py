@@ -15,9 +15,3 @@ def wait_for_inputs(OVERLAP: tl.constexpr):
     if OVERLAP:
         gdc_launch_dependents()
         gdc_wait()
-
-
-@triton.jit
-def prefetch(pointers):
-    """Start to bring these addresses' cache lines into L2."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)

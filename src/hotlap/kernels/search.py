@@ -3,8 +3,7 @@
 import contextlib
 import itertools
 import math
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from triton.runtime.errors import OutOfResources
@@ -12,33 +11,27 @@ from triton.runtime.errors import OutOfResources
 from hotlap.kernels.settings import Options, Settings
 
 SMALLEST_GAIN = 0.001
-FINALISTS = 3
 
 
 def first_of(options: Options) -> Settings:
     return {role: listed[0] for role, listed in options.items()}
 
 
-def affordable(options: Options) -> Options:
-    """Compiling is what takes the time, and each core compiles one option of every role."""
-    cores = len(os.sched_getaffinity(0))
-    return {role: listed[: max(3, cores)] for role, listed in options.items()}
+def compile_all(launches: Sequence[tuple[Callable[[Settings], object], Options]]) -> None:
+    """Launch every option once, from several threads. Triton's compiler leaves Python's lock for much of its work."""
 
-
-def compile_all(options: Options, launch: Callable[[Settings], object]) -> None:
-    """Launch every option once, from several threads. Triton's compiler leaves Python's lock for most of its work."""
-
-    def attempt(index: int) -> None:
+    def attempt(launch: Callable[[Settings], object], options: Options, index: int) -> None:
         with contextlib.suppress(OutOfResources):
             launch({role: listed[min(index, len(listed) - 1)] for role, listed in options.items()})
 
-    count = max(map(len, options.values()))
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(attempt, range(count)))
+    jobs = [(launch, options, i) for launch, options in launches for i in range(max(map(len, options.values())))]
+    with ThreadPoolExecutor() as pool:
+        for future in [pool.submit(attempt, *job) for job in jobs]:
+            future.result()
 
 
 def fastest(options: Options, seconds: Callable[[Settings], float]) -> Settings:
-    """Change one role at a time, and then go over the best few again, now with their final neighbours."""
+    """Change one role at a time, and then go over them again, now with their final neighbours."""
 
     def attempt(settings: Settings) -> float:
         try:
@@ -46,10 +39,10 @@ def fastest(options: Options, seconds: Callable[[Settings], float]) -> Settings:
         except OutOfResources:
             return math.inf
 
-    best, ranked = first_of(options), dict(options)
+    best = first_of(options)
     for _, role in itertools.product(range(2), options):
-        times = {option: attempt(best | {role: option}) for option in dict.fromkeys([best[role], *ranked[role]])}
-        times[best[role]] *= 1 - SMALLEST_GAIN
-        ranked[role] = sorted(times, key=times.__getitem__)[:FINALISTS]
-        best[role] = ranked[role][0]
+        if len(options[role]) > 1:
+            times = {option: attempt(best | {role: option}) for option in options[role]}
+            times[best[role]] *= 1 - SMALLEST_GAIN
+            best[role] = min(times, key=times.__getitem__)
     return best

@@ -7,7 +7,7 @@ import torch
 import triton
 
 from hotlap.kernels.attention import Split
-from hotlap.kernels.linear import Projection, Tile, batch_block
+from hotlap.kernels.linear import Tile, batch_block
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -15,10 +15,24 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 Settings = dict[str, Any]  # a `Tile` or a `Split` for each role
 Options = dict[str, list[Any]]
 
-# Rows, columns, warps and depth. These won somewhere in benchmarks/kernel_search.py on an H100.
-VECTOR_TILES = [(2, 1024, 4, 1), (2, 1024, 4, 2), (4, 1024, 4, 1), (4, 1024, 4, 2), (4, 1024, 4, 4), (8, 1024, 4, 4)]
-BYTE_VECTOR_TILES = [(8, 1024, 4, 2), (4, 1024, 4, 4), (8, 1024, 4, 4), (4, 1024, 4, 2), (8, 512, 2, 2)]
-MATRIX_TILES = [(32, 128, 2, 5), (64, 256, 4, 4), (32, 256, 4, 5), (64, 128, 4, 4), (16, 256, 2, 4)]
+# Rows, columns, warps, depth and parts, by role. They lead in benchmarks/kernel_search.py on an H100.
+_VECTOR = {
+    "qkv": [(2, 1024, 4, 1), (4, 1024, 4, 2), (4, 1024, 4, 1)],
+    "out": [(4, 1024, 4, 2), (4, 1024, 4, 4), (8, 1024, 4, 1)],
+    "gate_up": [(2, 1024, 4, 2), (4, 1024, 4, 1), (4, 1024, 4, 2)],
+    "down": [(8, 1024, 4, 4), (4, 1024, 4, 4), (4, 1024, 4, 2)],
+    "head": [(4, 1024, 4, 1), (4, 1024, 4, 2)],
+}
+_BYTE_VECTOR = {
+    "qkv": [(4, 1024, 4, 1), (4, 512, 2, 2), (8, 1024, 4, 2)],
+    "out": [(4, 1024, 4, 4), (8, 1024, 4, 4), (2, 1024, 4, 1)],
+    "gate_up": [(2, 1024, 4, 4), (4, 512, 2, 4), (2, 1024, 4, 1)],
+    "down": [(4, 1024, 4, 4), (8, 1024, 4, 4), (4, 1024, 4, 2)],
+    "head": [(4, 1024, 4, 1), (4, 1024, 4, 2)],
+}
+_WIDE = [(64, 128, 4, 4), (64, 128, 4, 3), (32, 128, 2, 5)]
+_DEEP = [(64, 256, 4, 3, 2), (64, 128, 4, 4, 4), (64, 128, 4, 4, 2)]
+_MATRIX: dict[str, list[Any]] = {"qkv": _WIDE, "out": _DEEP, "gate_up": _WIDE, "down": _DEEP, "head": _WIDE[:1]}
 
 
 @dataclass(frozen=True)
@@ -41,37 +55,20 @@ class Card:
         return self.capability >= 90
 
 
-def tiles_for(card: Card, batch: int, projections: list[Projection], gated: bool = False) -> list[Tile]:
+def tiles_for(card: Card, batch: int, role: str, weight: torch.Tensor, dtype: torch.dtype) -> list[Tile]:
+    """`dtype` is that of the inputs, which a weight of bytes is widened to."""
     if INTERPRETED:  # It runs one program at a time, so few large ones are best.
         return [Tile(64, 64, warps=4, depth=1, parts=2), Tile(64, 32, warps=4, depth=2)]
-    weight, outputs = projections[0].weight, sum(len(part.weight) for part in projections)
-    if batch > 1:
-        likely = (1 if batch <= 16 else 2) if outputs <= 4096 else (0 if batch <= 16 else 3)
-        tiles = [Tile(*shape) for shape in (MATRIX_TILES[likely], *MATRIX_TILES)]
-        tiles = [_fitted(tile, card, batch, weight.element_size(), gated) for tile in tiles]
-    elif weight.element_size() == 1:
-        tiles = [Tile(*shape) for shape in BYTE_VECTOR_TILES]
-    else:
-        tiles = [Tile(*shape) for shape in (_likely_vector_tile(outputs, weight.shape[1], gated), *VECTOR_TILES)]
+    if batch == 1:
+        return [Tile(*shape) for shape in (_BYTE_VECTOR if weight.element_size() == 1 else _VECTOR)[role]]
+    tiles = []
+    for shape in _MATRIX[role]:
+        tile = Tile(*shape)
+        column_bytes = ((2 if role == "gate_up" else 1) * tile.rows + batch_block(batch)) * dtype.itemsize
+        while column_bytes * tile.columns * tile.depth > card.shared_memory:
+            tile = replace(tile, columns=tile.columns // 2)
+        tiles.append(tile)
     return list(dict.fromkeys(tiles))
-
-
-def _fitted(tile: Tile, card: Card, batch: int, element_size: int, gated: bool) -> Tile:
-    # Bytes are widened in shared memory, to a type that may be float32.
-    column_bytes = ((1 + gated) * tile.rows + batch_block(batch)) * (4 if element_size == 1 else element_size)
-    while column_bytes * tile.columns * tile.depth > card.shared_memory:
-        tile = replace(tile, columns=tile.columns // 2)
-    return tile
-
-
-def _likely_vector_tile(outputs: int, inputs: int, gated: bool) -> tuple[int, int, int, int]:
-    if inputs > outputs:
-        rows, depth = (8, 4) if inputs > 3 * outputs else (4, 4)
-    elif gated:
-        rows, depth = (4, 1) if inputs >= 4096 else (2, 2)
-    else:
-        rows, depth = (4, 2) if inputs >= 4096 or inputs == outputs else (2, 1)
-    return rows, 1024, 4, depth
 
 
 def splits_for(card: Card, batch: int, heads: torch.Tensor) -> list[Split]:
@@ -79,10 +76,8 @@ def splits_for(card: Card, batch: int, heads: torch.Tensor) -> list[Split]:
     if INTERPRETED:
         return [Split(parts=2 if batch == 1 else 1, tokens=32, warps=4, depth=1)]
     parts, tokens = _parts(card, batch * heads.shape[1]), _tokens(heads)
-    likely = Split(parts, tokens, warps=4, depth=1 if 1 < parts < 16 else 2)
-    others = [(parts, tokens, 4, 3), (parts, max(16, tokens // 2), 2, 3), (parts, tokens, 2, 2)]
-    others += [(2 * parts, max(16, tokens // 2), 2, 3), (max(1, parts // 2), tokens, 4, 3)]
-    return list(dict.fromkeys([likely, *(Split(*shape) for shape in others)]))
+    shapes = [(parts, 4, 1 if 1 < parts < 16 else 2), (2 * parts, 4 if batch > 1 else 2, 2), (parts, 2, 2)]
+    return [Split(count, tokens, warps, depth) for count, warps, depth in shapes]
 
 
 def split_for_drafts(card: Card, heads: torch.Tensor) -> Split:

@@ -1,12 +1,14 @@
 """Everything that touches transformers' private names, or names that differ between its releases."""
 
+import copy
 import dataclasses
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig
+from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
 CACHE_NAMES = ("cache", "past_key_values")
@@ -31,23 +33,55 @@ def has_generation_settings(config: Any) -> bool:
     return bool(config._get_generation_parameters())
 
 
-def resolve_config(model: Any, config: GenerationConfig | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The settings that `generate` would arrive at, and the options that it would pass on to the model."""
-    if config is not None:
-        return model._prepare_generation_config(config, **options)  # type: ignore[no-any-return]
-    resolved, _ = model._prepare_generation_config(GenerationConfig())  # This leaves out the check above.
-    others = resolved.update(**options)
-    if resolved.cache_implementation == "hybrid":
-        resolved.cache_implementation = None
-    return resolved, others
+class Preparer:
+    """Has the stock `generate` prepare a call, but spares it what is the same each time: that is half of its work."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.defaults: tuple[dict[str, Any], GenerationConfig] | None = None  # the model's own, and resolved
+        methods = ("forward", "prepare_inputs_for_generation")  # It looks only at their signatures.
+        self.methods = {name: with_signature(getattr(model, name)) for name in methods}
+
+    def resolve(self, config: GenerationConfig | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The settings that `generate` would arrive at, and the options that it would pass on to the model."""
+        if config is not None:
+            return self.model._prepare_generation_config(config, **options)  # type: ignore[no-any-return]
+        own, defaults = vars(self.model.generation_config), self.defaults
+        if defaults is None or not _equal(defaults[0], own):
+            # With a config of ours, it leaves out `has_generation_settings`.
+            defaults = self.defaults = copy.deepcopy(own), self.model._prepare_generation_config(GenerationConfig())[0]
+        resolved = copy.copy(defaults[1])
+        others = resolved.update(**options)
+        if resolved.cache_implementation == "hybrid":
+            resolved.cache_implementation = None
+        return resolved, others
+
+    def generate(self, config: GenerationConfig, others: dict[str, Any], /, **arguments: Any) -> Any:
+        """`generate` on a stand-in for the model, which answers with the result of `resolve`."""
+        stand_in = object.__new__(type(self.model))
+        vars(stand_in).update(vars(self.model), **self.methods)
+        vars(stand_in)["_prepare_generation_config"] = lambda _, **left: (
+            config,
+            {k: left[k] for k in others if k in left},
+        )
+        return GenerationMixin.generate(stand_in, **arguments)
 
 
-def with_resolved_config(model: Any, config: GenerationConfig, others: dict[str, Any]) -> Any:
-    """A stand-in for `model` in `generate`, which does not resolve the settings a second time."""
-    stand_in = object.__new__(type(model))
-    vars(stand_in).update(vars(model))
-    vars(stand_in)["_prepare_generation_config"] = lambda _, **left: (config, {k: left[k] for k in others if k in left})
-    return stand_in
+def _equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    try:
+        return first == second
+    except (RuntimeError, ValueError):  # One holds a tensor or an array.
+        return False
+
+
+def with_signature(function: Callable[..., Any], signature: inspect.Signature | None = None) -> Callable[..., Any]:
+    """The same function, whose signature `inspect` need not work out again."""
+
+    def same(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    vars(same)["__signature__"] = signature or inspect.signature(function)
+    return same
 
 
 def pad_token(config: GenerationConfig) -> torch.Tensor | None:

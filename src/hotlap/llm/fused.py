@@ -9,7 +9,7 @@ import torch
 from hotlap.errors import Unsupported
 from hotlap.kernels.attention import Split, attend
 from hotlap.kernels.embed import embed, embed_span
-from hotlap.kernels.linear import linear
+from hotlap.kernels.linear import Projection, linear
 from hotlap.kernels.search import first_of
 from hotlap.kernels.settings import INTERPRETED, Card, Options, Settings, split_for_drafts, splits_for, tiles_for
 from hotlap.kernels.span_attention import attend_span
@@ -76,15 +76,11 @@ class FusedStep(FusedBase):
         return self.replay(state, functools.partial(self.launch_span, state, padded), width)[: tokens.shape[1]]
 
     def options(self, batch: int, keys: torch.Tensor) -> Options:
-        block, tiles = self.weights.blocks[0], functools.partial(tiles_for, self.card, batch)
-        return {
-            "attention": splits_for(self.card, batch, keys),
-            "out": tiles(block.out),
-            "qkv": tiles(block.qkv),
-            "gate_up": tiles(block.gate_up, gated=True),
-            "down": tiles(block.down),
-            "head": tiles(self.weights.head),
-        }
+        block = self.weights.blocks[0]
+        layers = {"out": block.out, "qkv": block.qkv, "gate_up": block.gate_up, "down": block.down}
+        layers["head"] = self.weights.head
+        tiles = {role: tiles_for(self.card, batch, role, layers[role][0].weight, keys.dtype) for role in layers}
+        return {"attention": splits_for(self.card, batch, keys), **tiles}
 
     def settings(self, batch: int, keys: torch.Tensor) -> Settings:
         """Batches of 2 to 16 rows run the same matrix kernels, so a search at one of them serves the others."""
@@ -111,9 +107,11 @@ class FusedStep(FusedBase):
     ) -> torch.Tensor:
         unsummed = None
 
-        def project(role: str, *arguments: Any, **options: Any) -> None:
+        def project(
+            role: str, x: torch.Tensor, projections: list[Projection], out: torch.Tensor, **options: Any
+        ) -> None:
             nonlocal unsummed
-            unsummed = linear(*arguments, tile=settings[role], overlap=self.card.overlap, plus=unsummed, **options)
+            unsummed = linear(x, projections, out, settings[role], overlap=self.card.overlap, plus=unsummed, **options)
 
         self.run_blocks(state, hidden, project, attention)
         logits = hidden.new_empty(len(hidden), len(self.weights.head[0].weight), dtype=torch.float32)

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from hotlap.backends.capture import capture
-from hotlap.kernels.search import affordable, compile_all, fastest
+from hotlap.kernels.search import compile_all, fastest
 from hotlap.kernels.settings import Options, Settings
 from hotlap.llm.fused import FusedStep
 from hotlap.llm.mode import inference
@@ -39,28 +39,26 @@ def search_settings(step: FusedStep, layout: Layout, batch_sizes: Sequence[int])
     block = step.weights.blocks[0]
     if sum(part.weight.numel() for part in (*block.qkv, *block.gate_up)) < SMALLEST_LAYER:
         return
-    for batch in batch_sizes:
-        if batch in step.searched:
-            continue
-        log.info("searching the kernels' settings for batch %d", batch)
-        options = affordable(step.options(batch, _meta_keys(layout)))
-        compile_options(step, layout, batch, options)
-        step.searched[batch] = fastest(
-            options, functools.partial(step_seconds, *shortened(step, layout, batch, LAYERS))
-        )
-        memo = _memo(step, layout)
+    options = {batch: step.options(batch, _meta_keys(layout)) for batch in batch_sizes if batch not in step.searched}
+    if not options:
+        return
+    log.info("searching the kernels' settings for this card")
+    compile_options(step, layout, options)
+    memo = _memo(step, layout)
+    for batch in options:
+        seconds = functools.partial(step_seconds, *shortened(step, layout, batch, LAYERS))
+        step.searched[batch] = fastest(options[batch], seconds)
         memo.write(memo.read() | {str(batch): {role: _plain(one) for role, one in step.searched[batch].items()}})
 
 
-def compile_options(step: FusedStep, layout: Layout, batch: int, options: Options) -> None:
-    sample, state = shortened(step, layout, batch, 1)
-    synchronize(layout.device)  # The threads may be on another stream.
-
-    def launch(settings: Settings) -> None:
+def compile_options(step: FusedStep, layout: Layout, options: dict[int, Options]) -> None:
+    def launch(sample: FusedStep, state: State, settings: Settings) -> None:
         with inference(layout.device):
             sample.launch(state, settings)
 
-    compile_all(options, launch)
+    launches = [(functools.partial(launch, *shortened(step, layout, batch, 1)), options[batch]) for batch in options]
+    synchronize(layout.device)  # The threads may be on another stream.
+    compile_all(launches)
     synchronize(layout.device)
 
 

@@ -32,6 +32,8 @@ class TunedGenerate(Override):
         super().__init__(model, "generate", findings)
         self.plan = plan
         self.signature = inspect.signature(self.original)
+        self.preparer = compat.Preparer(model)
+        self.loop_signature = inspect.signature(functools.partial(self._accept, None, None))  # type: ignore[arg-type]
         self.lock = threading.RLock()
         self.running = False
 
@@ -56,7 +58,7 @@ class TunedGenerate(Override):
         """Do everything that may rule the fast path out, none of which the caller can notice."""
         if isinstance(plan := self.plan, str):
             raise Unsupported(plan)
-        stock = screen(self.owner, arguments)
+        stock = screen(self.preparer, arguments)
         if torch.is_autocast_enabled(self.owner.device.type):
             raise Unsupported("autocast is on")
         self._wait_for_turn(plan)
@@ -65,7 +67,8 @@ class TunedGenerate(Override):
             raise Unsupported("generate() was called from inside another call of it")
         plan.follow_changes()
         # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
-        return stock(custom_generate=functools.partial(self._accept, plan, arguments))  # type: ignore[no-any-return]
+        loop = compat.with_signature(functools.partial(self._accept, plan, arguments), self.loop_signature)
+        return stock(custom_generate=loop)  # type: ignore[no-any-return]
 
     def _wait_for_turn(self, plan: Plan) -> None:
         """The call in front may have a callback that is waiting for this one."""

@@ -55,8 +55,8 @@ def decode(decoder: Decoder, prompt: Prompt, ids: torch.Tensor, rules: Rules) ->
         for criterion in rules.criteria:
             done = done | criterion(out.ids[:, :length].contiguous(), tuple(out.scores) if rules.keep_scores else None)
 
-        host.send(tokens, done)
         last = length == rules.max_length
+        host.send(tokens, None if last else done)
         if host.catch_up(behind=int(length < rules.run_ahead_until and not last)) or last:
             break
         if length == rules.restart_at:
@@ -73,10 +73,11 @@ class _Host:
 
     def __init__(self, length: int, streamer: Any) -> None:
         self.length, self.streamer = length, streamer
-        self.pending: deque[tuple[torch.Tensor, torch.Tensor, torch.cuda.Event | None]] = deque()
+        self.pending: deque[tuple[torch.Tensor, torch.Tensor | None, torch.cuda.Event | None]] = deque()
         self.stream: torch.cuda.Stream | None = None
 
-    def send(self, tokens: torch.Tensor, done: torch.Tensor) -> None:
+    def send(self, tokens: torch.Tensor, done: torch.Tensor | None) -> None:
+        """`done` is None for the last token, which is waited for only to stream it."""
         self.pending.append((tokens, done, torch.cuda.current_stream().record_event() if tokens.is_cuda else None))
 
     def catch_up(self, behind: int) -> bool:
@@ -87,10 +88,13 @@ class _Host:
                 self.stream = self.stream or torch.cuda.Stream()
                 self.stream.wait_event(ready)
                 with self.stream:
-                    tokens, done = tokens if self.streamer is None else tokens.cpu(), done.cpu()
+                    tokens, done = (
+                        tokens if self.streamer is None else tokens.cpu(),
+                        done if done is None else done.cpu(),
+                    )
             self.length += 1
             if self.streamer is not None:
                 self.streamer.put(tokens.cpu())
-            if done.all():
+            if done is None or done.all():
                 return True
         return False

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationMixin, MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
+from transformers import MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.llm import compat
@@ -27,12 +27,12 @@ class UnknownToken(HotlapError, IndexError):
     """Also an `IndexError`, which is what the stock model raises on a CPU."""
 
 
-def screen(model: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
+def screen(preparer: compat.Preparer, arguments: dict[str, Any]) -> Callable[..., Any]:
     """Check the options before `generate` has done anything. Return it with its arguments, all but our loop."""
     options = {name: value for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
     if options.get("synced_gpus") is False:
         del options["synced_gpus"]
-    config, others = compat.resolve_config(model, arguments.get("generation_config"), options)
+    config, others = preparer.resolve(arguments.get("generation_config"), options)
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
     if mode == "assisted_generation" and config.prompt_lookup_num_tokens is not None:
         _screen_lookup(config, arguments)
@@ -57,7 +57,7 @@ def screen(model: Any, arguments: dict[str, Any]) -> Callable[..., Any]:
         replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
         config.stop_strings = None
-    return functools.partial(GenerationMixin.generate, compat.with_resolved_config(model, config, others), **forwarded)
+    return functools.partial(preparer.generate, config, others, **forwarded)
 
 
 def _screen_lookup(config: Any, arguments: dict[str, Any]) -> None:

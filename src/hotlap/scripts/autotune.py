@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import threading
 import weakref
 from collections import Counter
@@ -18,6 +17,7 @@ from torch import nn
 from hotlap import api
 from hotlap.backends.registry import find_backend
 from hotlap.errors import HotlapError, Unsupported, describe
+from hotlap.files import cache_folder
 from hotlap.modules.workload import Call, device_of
 from hotlap.scripts.extremes import Extremes
 from hotlap.tuning.attach import overrides_of
@@ -27,12 +27,6 @@ from hotlap.tuning.saved import Archive, architecture_digest
 
 MISSES_BEFORE_RETUNING = 8  # doubled each time, so that a script whose shapes keep growing is not held up for long
 LANGUAGE_MODEL_BACKENDS = ("fused", "inductor")
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("HOTLAP_CACHE_DIR"):
-        return Path(folder).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hotlap"
 
 
 @dataclass
