@@ -8,6 +8,7 @@ import sys
 import features
 import limits
 import real_weights
+import shapes
 import step_account
 
 PARTS = {
@@ -34,3 +35,4 @@ if __name__ == "__main__":
     for part in sys.argv[1:]:
         print(f"== {part}", flush=True)
         PARTS[part]()
+        shapes.free_memory()

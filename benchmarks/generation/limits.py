@@ -1,7 +1,6 @@
 """Speeds beside their limits. The rows come from the code behind `hotlap benchmark`."""
 
 import functools
-import gc
 import multiprocessing
 import os
 import statistics
@@ -9,7 +8,7 @@ import tempfile
 from typing import Any
 
 import torch
-from shapes import LLAMA_1B, LLAMA_8B, PHI3, load, seconds, spec_of, tuned
+from shapes import LLAMA_1B, LLAMA_8B, PHI3, free_memory, load, seconds, spec_of, tuned
 
 import hotlap
 from hotlap.bench.measure import Bench
@@ -30,8 +29,7 @@ SPAWN = multiprocessing.get_context("spawn")
 def speed() -> None:
     for shape, batch, lengths in ROWS:
         _show(shape, Bench(spec_of(shape), Scenario("aot", "static", [lengths], batch, 3, 1)))
-        gc.collect()
-        torch.cuda.empty_cache()
+        free_memory()
 
 
 def quantized() -> None:
@@ -40,7 +38,7 @@ def quantized() -> None:
         _show(f"{PHI3} {name}", bench)
         print("  ", hotlap.report(bench.model).to_dict()["quantization"])
         del bench
-        gc.collect()
+        free_memory()
 
 
 def _show(name: str, bench: Bench) -> None:

@@ -1,8 +1,11 @@
 """Models of real shapes with random weights."""
 
 import functools
+import gc
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import hotlap
 from hotlap.bench.loading import load_config, load_model
@@ -21,9 +24,14 @@ def load(shape: str) -> Any:
     return load_model(spec_of(shape), load_config(spec_of(shape)))
 
 
-@functools.cache
-def tuned(shape: str, batch: int = 1) -> Any:
-    return hotlap.tune(load(shape), batch_sizes=[batch])
+def tuned(shape: str, batch_sizes: list[int] | None = None) -> Any:
+    free_memory()
+    return hotlap.tune(load(shape), batch_sizes=batch_sizes)
+
+
+def free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def generate(model: Any, isl: int, osl: int, seed: int = 0, batch: int = 1, **options: Any) -> Any:

@@ -23,7 +23,7 @@ def kernels() -> None:
         (LLAMA_8B, 1, 640),
         (LLAMA_1B, 1, 640),
     ):
-        account(f"{shape}, batch {batch}, at {context} tokens", tuned(shape, batch), batch, context)
+        account(f"{shape}, batch {batch}, at {context} tokens", tuned(shape, [batch]), batch, context)
 
 
 def account(name: str, model: Any, batch: int, context: int) -> None:
