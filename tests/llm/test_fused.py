@@ -113,8 +113,9 @@ def test_long_rope_switches_like_a_full_forward_pass():
         want = torch.cat([want, model(want).logits[:, -1:].argmax(-1)], 1)
     hotlap.tune(model, strategy="fused", batch_sizes=[1])
     assert torch.equal(model.generate(ids, max_new_tokens=7), want)
+    decoder = model.generate.plan.decoder
     assert torch.equal(model.generate(ids, max_new_tokens=2), want[:, :15])
-    assert calls(model) == (2, 0)
+    assert calls(model) == (2, 0) and model.generate.plan.decoder is decoder
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3"])
@@ -161,6 +162,7 @@ def test_the_next_call_uses_new_weights():
         lambda model: model.load_state_dict(tiny("phi3", seed=1).state_dict()),
         lambda model: model.load_state_dict(tiny("phi3", seed=2).state_dict(), assign=True),
         resize,
+        lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.data[:80]),
     ]
     for change in changes:
         change(model), change(stock)

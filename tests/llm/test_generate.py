@@ -291,3 +291,27 @@ def _long_rope_llama():
 def test_models_whose_stock_loop_does_more_run_it(make, reason):
     model = hotlap.tune(make(), backends=["eager"])
     assert same(model, make(), **prompts(58), max_new_tokens=6) and reason in reasons(model)
+
+
+def test_a_cache_is_used_under_its_older_name_too(model, stock):
+    def two_turns(model):
+        cache = DynamicCache(config=model.config)
+        model.generate(**prompts(9), max_new_tokens=1, past_key_values=cache)
+        new = {"input_ids": prompts(3, seed=1)["input_ids"], "attention_mask": prompts(12)["attention_mask"]}
+        return model.generate(**new, max_new_tokens=4, past_key_values=cache).tolist(), cache.get_seq_length()
+
+    assert two_turns(model) == two_turns(stock) and calls(model) == (2, 0)
+
+
+def test_edits_to_the_generation_config_count_at_once(model, stock):
+    for one in (model, stock):
+        one.generation_config.suppress_tokens = [0]
+    for _ in range(3):
+        assert same(model, stock, **prompts(5), max_new_tokens=4)
+        first = int(stock.generate(**prompts(5), max_new_tokens=1)[0, -1])
+        for one in (model, stock):
+            one.generation_config.suppress_tokens.append(first)
+    model.config.top_k = 3
+    with pytest.raises(ValueError, match="generation_config"):
+        model.generate(**prompts(5), max_new_tokens=1)
+    assert calls(model) == (3, 1)

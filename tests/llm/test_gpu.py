@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hotlap
+from hotlap.backends.capture import _side_stream, capture
 from hotlap.llm.mode import inference
 from hotlap.llm.stock import DECODE, PREFILL, Transcript
 from tests.models import calls, candidates, prompts, sharpen, tiny, winners
@@ -115,3 +116,22 @@ def test_memory_stays_flat_over_a_thousand_calls():
     print(marks)
     assert marks[-1][0] == marks[0][0] and marks[-1][1] <= marks[0][1] + 2**24
     assert calls(model) == (1004, 0)
+
+
+def test_graphs_keep_their_cublas_workspace_when_pytorch_frees_it():
+    x = torch.randn(64, 16384, device="cuda", dtype=torch.half)
+
+    def product():
+        return torch.addmm(x[0, :64], x, x.T) + x @ x.T
+
+    def outside_pools():
+        side = [one for one in torch.cuda.memory_snapshot() if one["stream"] == _side_stream(0).cuda_stream]
+        return sum(one["allocated_size"] for one in side if tuple(one["segment_pool_id"]) == (0, 0))
+
+    torch._C._cuda_clearCublasWorkspaces()
+    before, replay = outside_pools(), capture(product)
+    want = replay().clone()
+    assert outside_pools() <= before
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    assert torch.equal(replay(), want)

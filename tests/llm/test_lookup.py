@@ -100,3 +100,16 @@ def test_a_draft_follows_the_latest_of_the_longest_matches(tokens, longest):
         (size, end) for size in sizes for end in ends if end >= size and tokens[end - size : end] == tokens[-size:]
     ]
     assert ngrams.draft(3) == (tokens[max(matches)[1] :][:3] if matches else [])
+
+
+def test_verifying_drafts_never_changes_the_model_under_other_threads(monkeypatch):
+    model, seen = hotlap.tune(tiny(dtype=torch.float16), backends=["eager"], batch_sizes=[1]), set()
+    linear = torch.nn.functional.linear
+
+    def watching(x, *args):
+        seen.add((x.dtype, frozenset(weight.dtype for weight in model.parameters())))
+        return linear(x, *args)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", watching)
+    model.generate(**prompts(6), max_new_tokens=3, prompt_lookup_num_tokens=2)
+    assert seen == {(dtype, frozenset([torch.float16])) for dtype in (torch.float16, torch.float32)}

@@ -1,13 +1,19 @@
+import contextlib
+import gc
+from unittest.mock import Mock
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hotlap
 from hotlap.llm import compat, fused
 from hotlap.llm.quantize import QuantizedLinear
+from hotlap.tuning.timing import Timing
 from hotlap.tuning.verify import relative_error
-from tests.models import calls, candidates, logits_of, prompts, tiny, winners
+from tests.models import calls, candidates, logits_of, prompts, reasons, tiny, winners
 
 
 def expected(model, name, ids):
@@ -84,7 +90,7 @@ def test_new_weights_and_adapters_are_quantised_again(backend):
 
     changes = [
         lambda model: model.load_state_dict(tiny(seed=1, num_hidden_layers=1).state_dict()),
-        lambda model: model.model.layers[0].mlp.up_proj.weight.data.mul_(2),
+        lambda model: model.model.layers[0].mlp.up_proj.weight.data[3].mul_(9),
         adapt,
     ]
     model, ids = tiny(num_hidden_layers=1), prompts(5)["input_ids"]
@@ -97,6 +103,35 @@ def test_new_weights_and_adapters_are_quantised_again(backend):
         want = expected(stock, "int8", ids)
         torch.testing.assert_close(logits_of(model, 2, input_ids=ids)[:, 1], want, rtol=1e-4, atol=1e-4)
     assert calls(model) == (3, 0)
+
+
+@pytest.mark.parametrize("trouble", [KeyboardInterrupt, torch.OutOfMemoryError])
+def test_a_rebuild_that_is_cut_short_is_tried_again(monkeypatch, trouble):
+    model, ids = hotlap.tune(tiny(), quantize="int8", strategy="fused", batch_sizes=[1]), prompts(5)["input_ids"]
+    model.load_state_dict(tiny(seed=1).state_dict())
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(fused, "read_weights", Mock(side_effect=trouble))
+        model.generate(ids, max_new_tokens=2)
+        assert "too little memory" in reasons(model)
+    want = expected(tiny(seed=1), "int8", ids)
+    torch.testing.assert_close(logits_of(model, 2, input_ids=ids)[:, 1], want, rtol=1e-4, atol=1e-4)
+
+
+def test_after_a_change_of_dtype_no_old_weights_are_kept():
+    model = hotlap.tune(tiny(), quantize="int8", strategy="fused", batch_sizes=[1])
+    held = [model.lm_head.weight, model.generate.plan.step.runner.weights.head[0].weight]
+    held = [StorageWeakRef(weight.untyped_storage()) for weight in held]
+    model.half().generate(**prompts(3), max_new_tokens=2)
+    gc.collect()
+    assert [storage.expired() for storage in held] == [True, True] and "tune again" in reasons(model)
+
+
+@pytest.mark.parametrize("gains", [False, True])
+def test_it_warns_where_quantising_gains_nothing(monkeypatch, caplog, gains):
+    times = {"quantized": Timing((0.5 if gains else 2.0,)), "original": Timing((1.0,))}
+    monkeypatch.setattr("hotlap.llm.trials.time_calls", lambda *_: times)
+    model = hotlap.tune(tiny(), quantize="int8", backends=["eager"])
+    assert ["no faster" in text for text in (caplog.text, str(hotlap.report(model)))] == [not gains] * 2
 
 
 def test_a_saved_result_keeps_its_format(tmp_path):

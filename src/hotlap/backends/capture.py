@@ -24,6 +24,9 @@ class Captured:
         return self.result
 
 
+_ANCHORS: dict[torch.device, list[Captured]] = {}  # never replayed
+
+
 @functools.cache
 def _side_stream(device: int) -> torch.cuda.Stream:
     # PyTorch deals streams out from a small pool. At this priority, other code is unlikely to get the same one.
@@ -42,25 +45,48 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _multiply(matrix: torch.Tensor) -> None:
+    """Through both of cuBLAS's interfaces."""
+    torch.addmm(matrix[0], matrix, matrix @ matrix)
+
+
+def _pin_workspaces(matrix: torch.Tensor) -> None:
+    """Have cuBLAS take this stream's workspaces from a pool that is never freed.
+
+    All graphs of the stream use them, and PyTorch frees them whenever `torch.compile` captures or, in later releases,
+    when any one graph dies. Memory that is allocated during a capture comes from that graph's pool.
+    """
+    kept = _ANCHORS.setdefault(matrix.device, [])
+    del kept[1:]
+    kept.append(_record(lambda: _multiply(matrix), kept[0] if kept else None))
+
+
+def _record(function: Callable[[], Any], share_with: Captured | None) -> Captured:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(share_with.graph.pool() if share_with else None, capture_error_mode="thread_local")
+    try:
+        result = function()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):
+            graph.capture_end()
+        raise
+    graph.capture_end()
+    return Captured(graph, result)
+
+
 def capture(function: Callable[[], Any], share_with: Captured | None = None) -> Captured:
     """Run `function` once, so that it compiles whatever it needs, and then capture it on the current device.
 
     `torch.cuda.graph` would also wait for the device and empty its allocator, which is too slow inside a call.
     """
-    stream, graph = _side_stream(torch.cuda.current_device()), torch.cuda.CUDAGraph()
+    stream, matrix = _side_stream(torch.cuda.current_device()), torch.zeros(16, 16, dtype=torch.half, device="cuda")
+    _multiply(matrix)  # cuBLAS cannot start up during a capture.
     with _ONE_AT_A_TIME, _without_collection():
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):
+                _pin_workspaces(matrix)
                 function()
-                graph.capture_begin(share_with.graph.pool() if share_with else None, capture_error_mode="thread_local")
-                try:
-                    result = function()
-                except BaseException:
-                    with contextlib.suppress(RuntimeError):
-                        graph.capture_end()
-                    raise
-                graph.capture_end()
+                return _record(function, share_with)
         finally:
             torch.cuda.current_stream().wait_stream(stream)
-    return Captured(graph, result)

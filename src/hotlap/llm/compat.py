@@ -56,14 +56,15 @@ class Preparer:
             resolved.cache_implementation = None
         return resolved, others
 
-    def generate(self, config: GenerationConfig, others: dict[str, Any], /, **arguments: Any) -> Any:
+    def generate(self, config: GenerationConfig, /, **arguments: Any) -> Any:
         """`generate` on a stand-in for the model, which answers with the result of `resolve`."""
+
+        def resolved(_: object, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
+            # By now `generate` may have renamed some of those that it passes on.
+            return config, {name: value for name, value in options.items() if not hasattr(config, name)}
+
         stand_in = object.__new__(type(self.model))
-        vars(stand_in).update(vars(self.model), **self.methods)
-        vars(stand_in)["_prepare_generation_config"] = lambda _, **left: (
-            config,
-            {k: left[k] for k in others if k in left},
-        )
+        vars(stand_in).update(vars(self.model), _prepare_generation_config=resolved, **self.methods)
         return GenerationMixin.generate(stand_in, **arguments)
 
 

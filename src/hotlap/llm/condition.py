@@ -22,6 +22,7 @@ class Condition:
     verified: Hashable  # If this changes, the tuning no longer applies.
     adapters: Hashable  # If this changes, the winner has to be verified again.
     bound: Hashable  # If this changes, steps that hold on to addresses and constants have to be built again.
+    buffers: Hashable  # The same, but only for a compiled step. A long rope replaces its frequencies in every call.
 
 
 class Glance:
@@ -45,6 +46,7 @@ class Glance:
         return (
             list(map(type, self.modules)),
             list(map(torch.Tensor.data_ptr, self.tensors)),
+            list(map(torch.Tensor.numel, self.tensors)),
             list(map(compat.adapter_state, self.adapters)),
             type(self.modules[0]).generate,
             compat.foreign_loop_method(self.modules[0]),
@@ -65,6 +67,7 @@ def examine(model: Any, *, tuned: bool = False) -> Condition:
     kinds: tuple[list[type], ...] = ([], [])
     formats: tuple[set[tuple[torch.device, torch.dtype]], ...] = (set(), set())
     bound: list[Hashable] = [getattr(model.config, "sliding_window", None)]
+    buffers: list[int] = []
     stack = [(model, False)]
     while stack:  # This is several times faster than `modules()`.
         module, added = stack.pop()
@@ -80,11 +83,11 @@ def examine(model: Any, *, tuned: bool = False) -> Condition:
             if weight is not None:
                 formats[added].add((weight.device, weight.dtype))
                 bound.append((weight.data_ptr(), weight.shape))
-        bound += [buffer.data_ptr() for buffer in module._buffers.values() if buffer is not None]
+        buffers += [buffer.data_ptr() for buffer in module._buffers.values() if buffer is not None]
     if len({device for device, _ in formats[0] | formats[1]}) > 1:
         raise Unsupported("the model is spread over several devices")
     own, adapters = ((tuple(kinds[index]), frozenset(formats[index])) for index in (0, 1))
-    return Condition((own, model.config._attn_implementation), adapters, tuple(bound))
+    return Condition((own, model.config._attn_implementation), adapters, tuple(bound), tuple(buffers))
 
 
 def _check_methods(model: Any, tuned: bool) -> None:

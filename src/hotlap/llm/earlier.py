@@ -23,7 +23,7 @@ def config_digest(model: Any) -> str:
 
 def memo_for(parts: Parts, batch_sizes: Sequence[int] | None, backends: Sequence[Backend], strategy: Strategy) -> Memo:
     model = parts.model
-    asked = parts.cache, parts.quantized and parts.quantized.name, batch_sizes, strategy.name, strategy.latency_budget
+    asked = parts.cache, parts.quantize, batch_sizes, strategy.name, strategy.latency_budget
     machine = saved.environment([model]), saved.architecture_digest({"": model}), config_digest(model)
     return Memo("searches", asked, [backend.name for backend in backends], machine)
 

@@ -15,7 +15,6 @@ from hotlap.llm import compat
 
 FORMATS = {"int8": (torch.int8, 127.5), "fp8": (torch.float8_e4m3fn, 448.0)}  # with what the largest weight maps to
 CHUNK_ROWS = 4096
-WATCHED_VALUES = 64
 
 
 def check_format(name: object) -> None:
@@ -53,33 +52,30 @@ class QuantizedLinear(nn.Module):
 
 class Quantized:
     def __init__(self, model: Any, name: str) -> None:
-        self.name = name
         self.sources: list[torch.Tensor] = []
-        self.twin: Any = self._twin_of(model)
+        self.twin: Any = self._twin_of(model, name)
         if not self.sources:
             raise Unsupported("the model has no linear layers to quantise")
-        self.samples = [weight.detach()[len(weight) // 2, :WATCHED_VALUES] for weight in self.sources]
         self.seen = self._look()
 
     @property
     def is_stale(self) -> bool:
-        """PyTorch counts edits in place, but not those through `.data`, so a few values are compared too."""
-        versions, values = self._look()
-        return versions != self.seen[0] or not torch.equal(values, self.seen[1])
+        """PyTorch counts edits in place, but not those through `.data`. So this reads all weights, as one step does."""
+        return self._look() != self.seen
 
-    def _look(self) -> tuple[list[int], torch.Tensor]:
+    def _look(self) -> object:
         versions = [weight._version for weight in self.sources if not weight.is_inference()]
-        return versions, torch.cat(self.samples).view(torch.uint8)
+        return versions, torch.stack([_checksum(weight.detach().reshape(-1)) for weight in self.sources]).tolist()
 
-    def _twin_of(self, module: Any) -> Any:
+    def _twin_of(self, module: Any, kind: str) -> Any:
         """Whatever has no linear layer in it is shared."""
         if type(module) in (nn.Linear, Conv1D) and module.weight.numel():
             self.sources.append(module.weight)
             weight = module.weight.T if type(module) is Conv1D else module.weight
-            return QuantizedLinear(weight, module.bias, self.name)
+            return QuantizedLinear(weight, module.bias, kind)
         is_adapter = compat.adapter_state(module) is not None
         children = {
-            name: child if child is None or (is_adapter and name != "base_layer") else self._twin_of(child)
+            name: child if child is None or (is_adapter and name != "base_layer") else self._twin_of(child, kind)
             for name, child in module._modules.items()
         }
         if all(child is module._modules[name] for name, child in children.items()):
@@ -87,3 +83,8 @@ class Quantized:
         twin = copy.copy(module)
         twin._modules = children
         return twin
+
+
+def _checksum(flat: torch.Tensor) -> torch.Tensor:
+    aligned = flat.nbytes % 8 == 0 and flat.storage_offset() * flat.element_size() % 8 == 0
+    return flat.view(torch.int64 if aligned else torch.uint8).sum()

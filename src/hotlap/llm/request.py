@@ -57,7 +57,7 @@ def screen(preparer: compat.Preparer, arguments: dict[str, Any]) -> Callable[...
         replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
         config.stop_strings = None
-    return functools.partial(preparer.generate, config, others, **forwarded)
+    return functools.partial(preparer.generate, config, **forwarded)
 
 
 def _screen_lookup(config: Any, arguments: dict[str, Any]) -> None:

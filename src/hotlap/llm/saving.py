@@ -18,7 +18,7 @@ def dump(tuned: TunedGenerate) -> dict[str, Any]:
     return {
         "cache": parts.cache,
         "batch_sizes": plan.batch_sizes,
-        "quantize": parts.quantized and parts.quantized.name,
+        "quantize": parts.quantize,
         "prefill": plan.prefill.backend.name,
         "winner": plan.step.backend.name,
         "config": config_digest(tuned.owner),
@@ -40,7 +40,7 @@ def restore(model: Any, data: dict[str, Any], findings: Findings, changes: str) 
             changes = describe(reason)
 
     notes = [f"Built and verified again from the saved choices, because {changes}."]
-    options = {"cache": cache, "batch_sizes": sizes, "backends": ["eager"], "quantize": quantize}
+    options = {"cache": cache, "batch_sizes": sizes, "backends": [prefill], "quantize": quantize}
     try:
         tuned = tune_language_model(model, strategies=Strategies.of(winner), **options)
     except HotlapError as error:

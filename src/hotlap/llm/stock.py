@@ -16,7 +16,7 @@ from hotlap.llm import compat
 from hotlap.llm.decoders import Decoder, Prompt, StaticDecoder
 from hotlap.llm.forward import Forward
 from hotlap.llm.state import Layout
-from hotlap.tuning.reference import reference_dtype, upcast
+from hotlap.tuning.reference import detached, reference_dtype, upcast
 from hotlap.tuning.verify import Expectation
 
 # Overrides whatever the model's own generation config asks for.
@@ -93,15 +93,18 @@ class Transcript:
         del out  # It holds the cache.
         reference = None
         if (dtype := reference_dtype(model.dtype, model.device)) is not None:
-            with upcast(model, dtype), torch.no_grad():
+            with upcast(wide := detached(model), dtype), torch.no_grad():
                 left = torch.tensor(pads, device=model.device)
-                reference = Forward(model).span(ids[:, :-1], 0, left, any(pads), None, keep=steps)
+                reference = Forward(wide).span(ids[:, :-1], 0, left, any(pads), None, keep=steps)
         return cls(Prompt(inputs["input_ids"], tuple(pads), steps), ids[:, length:], logits, reference)
 
     def continued_by(self, model: Any, twin: Any) -> "Transcript":
         """The logits for the same tokens, where `model` reads the prompt and `twin` everything after it."""
         ids, pads = self.prompt.inputs, torch.tensor(self.prompt.pads, device=model.device)
-        pieces = [(model, ids, 0, 1), (twin, self.tokens[:, :-1], ids.shape[1], self.tokens.shape[1] - 1)]
+        pieces = [
+            (detached(model), ids, 0, 1),
+            (detached(twin), self.tokens[:, :-1], ids.shape[1], self.tokens.shape[1] - 1),
+        ]
 
         def logits(dtype: torch.dtype | None) -> torch.Tensor:
             cache, found = DynamicCache(config=model.config), []

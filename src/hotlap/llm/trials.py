@@ -11,12 +11,14 @@ from hotlap.backends import Runner
 from hotlap.llm.compat import positions_of
 from hotlap.llm.decoders import Decoder, PlainDecoder, Prompt, StaticDecoder
 from hotlap.llm.limit import fastest_step, weight_bytes
-from hotlap.llm.plan import Parts
+from hotlap.llm.plan import Parts, Plan
 from hotlap.llm.state import Layout
+from hotlap.llm.steps import Step
 from hotlap.llm.stock import DECODE, PREFILL, Transcript, random_prompt
 from hotlap.tuning.search import Case, Trial
 from hotlap.tuning.strategy import Strategy
 from hotlap.tuning.throughput import batch_sizes_to_try
+from hotlap.tuning.timing import time_calls
 from hotlap.tuning.verify import TRUSTED_STOCK_ERROR, relative_error
 
 STEPS = 8  # verified per case
@@ -64,11 +66,17 @@ class Trials:
             for transcripts in (self.stock, self.expected)
         )
         return {
-            "format": quantized.name,
+            "format": self.parts.quantize,
             "logit_change": relative_error([after], [before]),
             "same_top_token": (after.argmax(-1) == before.argmax(-1)).float().mean().item(),
             "weight_bytes": weight_bytes(quantized.twin),
         }
+
+    def beats_unquantized(self, plan: Plan) -> bool:
+        timed = self._repeatable_step(plan.prefill.runner, self.batch_sizes[0])
+        runners = {"quantized": plan.step.runner, "original": Step(self.model, self.parts.layout).forward}
+        timings = time_calls({name: functools.partial(timed, one) for name, one in runners.items()}, self.model.device)
+        return timings["quantized"].clearly_beats(timings["original"])
 
     def _cases(self, steps: slice, decoder_for: Callable[[Runner], Decoder]) -> list[Case]:
         def run(transcript: Transcript, runner: Runner) -> torch.Tensor:

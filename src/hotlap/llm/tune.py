@@ -33,6 +33,7 @@ log = logging.getLogger("hotlap")
 CACHES = ("static", "dynamic", "no_cache")
 WARM_UP_TOKENS = 8
 BATCH_SIZES = (1, 2)
+NO_GAIN = "The quantised step is no faster than the original one in eager: leave `quantize` out."
 
 
 def is_causal_lm(model: Any) -> bool:
@@ -137,6 +138,9 @@ def _plan(
         choices, plan = _searched(parts, trials, asked_sizes, backends, strategy)
         earlier.remember(memo, choices)
     findings.choices += choices
+    if parts.quantize and plan.step.backend.name != "fused" and not trials.beats_unquantized(plan):
+        findings.notes.append(NO_GAIN)
+        log.warning("hotlap: %s", NO_GAIN)
     return plan
 
 

@@ -1,5 +1,6 @@
 """Runs a module in a higher precision without holding a second copy of its weights."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -32,6 +33,15 @@ def evaluating(modules: Iterable[nn.Module], notes: list[str]) -> Iterator[None]
     finally:
         for layer in training:
             layer.training = True
+
+
+def detached(module: nn.Module) -> nn.Module:
+    """A copy over the same tensors, which can be upcast while other threads use the original."""
+    twins = {layer: copy.copy(layer) for layer in module.modules()}
+    for twin in twins.values():
+        vars(twin).update({name: copy.copy(value) for name, value in vars(twin).items() if isinstance(value, dict)})
+        twin._modules.update({name: twins[child] for name, child in twin._modules.items() if child is not None})
+    return twins[module]
 
 
 @contextmanager
