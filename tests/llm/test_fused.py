@@ -68,7 +68,7 @@ def _with_blocks(change):
 BUGS = {
     "window": _with_blocks(lambda block: dataclasses.replace(block, window=block.window + 1)),
     "scale": _with_blocks(lambda block: dataclasses.replace(block, scale=block.scale * 1.1)),
-    "rotation": lambda weights: dataclasses.replace(weights, rope_scaling=-1.0),
+    "rotation": lambda weights: dataclasses.replace(weights, rope_scaling=1.1),
 }
 
 

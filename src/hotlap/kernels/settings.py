@@ -31,7 +31,7 @@ _BYTE_VECTOR = {
     "head": [(4, 1024, 4, 1), (4, 1024, 4, 2)],
 }
 _WIDE = [(64, 128, 4, 4), (64, 128, 4, 3), (32, 128, 2, 5)]
-_DEEP = [(64, 256, 4, 3, 2), (64, 128, 4, 4, 4), (64, 128, 4, 4, 2)]
+_DEEP = [(64, 256, 4, 3, 2), (64, 128, 4, 4, 4), (64, 256, 4, 3, 4)]
 _MATRIX: dict[str, list[Any]] = {"qkv": _WIDE, "out": _DEEP, "gate_up": _WIDE, "down": _DEEP, "head": _WIDE[:1]}
 
 
@@ -61,8 +61,10 @@ def tiles_for(card: Card, batch: int, role: str, weight: torch.Tensor, dtype: to
         return [Tile(64, 64, warps=4, depth=1, parts=2), Tile(64, 32, warps=4, depth=2)]
     if batch == 1:
         return [Tile(*shape) for shape in (_BYTE_VECTOR if weight.element_size() == 1 else _VECTOR)[role]]
-    tiles = []
-    for shape in _MATRIX[role]:
+    tiles, shapes = [], _MATRIX[role]
+    if shapes is _DEEP and len(weight) // 64 * 4 <= card.processors:  # Two parts would leave half of them idle.
+        shapes = shapes[::-1]
+    for shape in shapes:
         tile = Tile(*shape)
         column_bytes = ((2 if role == "gate_up" else 1) * tile.rows + batch_block(batch)) * dtype.itemsize
         while column_bytes * tile.columns * tile.depth > card.shared_memory:
