@@ -61,7 +61,7 @@ def main() -> None:
         step(options)
         return
     with tempfile.TemporaryDirectory() as folder:
-        caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        caches = {f"{name}_CACHE_DIR": f"{folder}/{name}" for name in ("TORCHINDUCTOR", "TRITON", "HOTLAP")}
         for name in ("tune", "load"):
             command = [sys.executable, *sys.argv, "--step", name, "--file", f"{folder}/tuned.hotlap"]
             subprocess.run(command, env=os.environ | caches, check=True)

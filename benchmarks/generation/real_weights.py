@@ -63,7 +63,7 @@ def perplexity() -> None:
 def acceptance() -> None:
     model, tokenizer = _load()
     passages = [part for part in TEXT.read_text().split("\n\n") if 400 < len(part) < 900][:4]
-    hotlap.tune(model, batch_sizes=[1])
+    hotlap.tune(model, backends=["eager"], batch_sizes=[1])
     for task, requests in TASKS.items():
         before, tokens, times = hotlap.report(model).to_dict()["prompt_lookup"] or {}, 0, [0.0, 0.0]
         for text in (f"{request}\n\n{passage}" for request in requests for passage in passages):

@@ -28,7 +28,6 @@ def few_words(name, **changes):
         ("qwen3", "fused", "int8"),
         ("gpt2", "eager", None),
         ("gemma3", "eager", None),
-        pytest.param("mistral", "inductor", None, marks=pytest.mark.slow),
     ],
 )
 def test_the_logits_are_those_of_plain_steps(name, backend, quantize):
@@ -56,6 +55,14 @@ def test_processors_stops_streamers_and_caches_see_only_accepted_tokens(seed, mo
     got, want = run(model, prompt_lookup_num_tokens=7 * seed + 1), run(few_words("mistral", seed=seed))
     assert got[:3] == want[:3] and calls(model) == (1, 0)
     torch.testing.assert_close(got[3], want[3], rtol=1e-4, atol=1e-4)
+
+
+def test_a_compiled_step_takes_no_drafts_and_the_report_says_so(monkeypatch):
+    monkeypatch.setattr("hotlap.llm.backends.compile_forward", lambda module, _: module.forward)
+    model, options = hotlap.tune(few_words("llama"), strategy="inductor"), prompts(9, vocabulary=5)
+    got = model.generate(**options, max_new_tokens=9, prompt_lookup_num_tokens=3)
+    assert torch.equal(got, few_words("llama").generate(**options, max_new_tokens=9))
+    assert (calls(model), tally(model)) == ((1, 0), None) and "drafts nothing" in str(hotlap.report(model))
 
 
 def test_drafts_stay_inside_the_table_of_positions():

@@ -96,10 +96,7 @@ class StaticDecoder:
         return logits
 
     def rewind(self, length: int) -> None:
-        state = self._with_room_for(0)
-        if not getattr(self.step, "skips_dead_entries", False):
-            torch._foreach_zero_([buffer[:, :, length : state.length] for buffer in (*state.keys, *state.values)])
-        state.seek(length)
+        self._with_room_for(0).seek(length)
 
     def release(self, everything: bool) -> None:
         if self.state is not None and self.state.slot.is_cuda:

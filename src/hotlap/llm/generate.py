@@ -24,6 +24,7 @@ from hotlap.tuning.report import Findings
 
 RUNS_AHEAD_ON = ("cuda",)
 STALL_SECONDS = 5.0
+NO_DRAFTS = "Prompt lookup drafts nothing: compiled steps are faster than checking drafts in eager."
 
 
 class TunedGenerate(Override):
@@ -105,8 +106,11 @@ class TunedGenerate(Override):
         if lookup := read_lookup(model, prompt, generation_config):
             if not isinstance(decoder, StaticDecoder):
                 raise Unsupported('the call asks for prompt lookup, which needs tuning with cache="static"')
-            plan.verify_drafts(1 + lookup.drafts)
-            drafting = LookupDecoder(decoder, input_ids, lookup)
+            if plan.step.backend.name != "inductor":
+                plan.verify_drafts(1 + lookup.drafts)
+                drafting = LookupDecoder(decoder, input_ids, lookup)
+            elif NO_DRAFTS not in self.findings.notes:
+                self.findings.notes.append(NO_DRAFTS)
         # A callback must not see a step that the stock loop would not have taken.
         run_ahead = input_ids.device.type in RUNS_AHEAD_ON and not any(arguments.get(name) for name in CALLBACKS)
         run_ahead &= drafting is None
