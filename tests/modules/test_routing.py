@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 from collections import OrderedDict
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -138,6 +139,31 @@ def test_a_layer_added_to_an_empty_container_is_noticed():
     frozen(model, [X])
     extra.append(nn.ReLU().eval())
     assert torch.equal(model(X), Net.forward(model, X)) and "body.4 has changed" in reasons(model)
+
+
+@pytest.mark.parametrize("kind", ["class", "subclass", "instance", "slots"])
+def test_a_config_without_a_dict_of_its_values_is_watched(kind):
+    class Config:
+        scale = 2.0
+
+    @dataclass(slots=True)
+    class Slots:
+        scale: float = 2.0
+
+    model = Net()
+    model.config = {"class": Config, "subclass": type("Sub", (Config,), {}), "instance": Config(), "slots": Slots()}[
+        kind
+    ]
+    frozen(model, [X])
+    model(X)
+    (model.config if kind == "slots" else Config).scale = 3.0
+    model(X)
+    assert calls(model) == (1, 1) and "config.scale has changed" in reasons(model)
+
+
+def test_only_dicts_have_their_memory_read():
+    with pytest.raises(TypeError):
+        dicts.watch_dicts([vars(Net)])
 
 
 def rescale(layer):

@@ -2,7 +2,8 @@ import json
 import os
 import subprocess
 import sys
-from functools import partial
+from dataclasses import make_dataclass
+from functools import partial, wraps
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -171,6 +172,37 @@ print([settings_digest(model) for model in (UNet2DModel(block_out_channels=[32] 
 """
     run = partial(subprocess.check_output, [sys.executable, "-c", script], cwd=Path(__file__).parents[2])
     assert len({run(env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12"}) == 1
+
+
+def with_config(config):
+    model = Limited()
+    model.config = config
+    return model
+
+
+def with_class_attribute(limit):
+    return type("Own", (Limited,), {"ends": (0, limit), "forward": lambda self, x: x.clamp(*self.ends)})()
+
+
+def with_decorator(limit):
+    @wraps(Limited.forward)
+    def forward(self, x):
+        return Limited.forward(self, x).clamp(max=limit)
+
+    return type("Own", (Limited,), {"forward": forward})()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda limit: with_config(type("Config", (), {"limit": limit})()),
+        lambda limit: with_config(make_dataclass("Config", ["limit"], slots=True)(limit)),
+        with_class_attribute,
+        with_decorator,
+    ],
+)
+def test_settings_outside_an_instances_dict_are_in_the_digest(make):
+    assert settings_digest(make(50)) == settings_digest(make(50)) != settings_digest(make(5))
 
 
 def test_settings_may_hold_anything():

@@ -18,6 +18,8 @@ Dicts = Sequence[dict[Any, Any]]
 
 def watch_dicts(dicts: Dicts) -> Callable[[], bool]:
     """A function that says whether all of `dicts` are still as they are now."""
+    if not all(issubclass(type(each), dict) for each in dicts):  # Another object has no tag where it would be read.
+        raise TypeError("only dicts can be watched")
     if HAS_TAGS:
         return _Tags(dicts)
     empty, filled = [each for each in dicts if not each], [each for each in dicts if each]

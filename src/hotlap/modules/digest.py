@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from hotlap.modules.watch import PLAIN, attributes_of, holds_settings, own_classes
+from hotlap.modules.watch import PLAIN, Config, attributes_of, holds_settings, own_classes
 
 # What transformers and diffusers note about how a model was loaded.
 _NO_EFFECT = frozenset(
@@ -36,11 +36,11 @@ def settings_digest(module: nn.Module) -> str:
     for path, layer in module.named_modules():
         settings = {name: value for name, value in attributes_of(layer) if not _is_weight(layer, name, value)}
         parts.append(f"{path} {type(layer).__name__} {describer.fields(settings)}")
-    classes = dict.fromkeys(kind for layer in module.modules() for kind in own_classes(layer))
-    # Only methods that a call may reach: others, such as one that uploads the model, read what varies by process.
-    left = [(name, value) for kind in classes for name, value in vars(kind).items() if _is_code(value)]
-    while reached := [method for method in left if method[0] in describer.names]:
-        left = [method for method in left if method not in reached]
+    classes = dict.fromkeys(kind for layer in module.modules() for kind in own_classes(type(layer)))
+    # Only members that a call may reach: others, such as a method that uploads the model, read what varies by process.
+    left = [(name, value) for kind in classes for name, value in vars(kind).items() if _may_matter(name, value)]
+    while reached := [member for member in left if member[0] in describer.names]:
+        left = [member for member in left if member[0] not in describer.names]
         parts.append(describer.text(tuple(reached)))
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -50,8 +50,16 @@ def _is_weight(layer: nn.Module, name: str, value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not (name.startswith("_") and name in vars(layer))
 
 
-def _is_code(value: Any) -> bool:
-    return isinstance(value, types.FunctionType | staticmethod | classmethod | property)
+def _may_matter(name: str, value: Any) -> bool:
+    """Of a class's members. The plain ones are among the layer's attributes."""
+    is_code = isinstance(value, types.FunctionType | staticmethod | classmethod | property)
+    return is_code or not (name.startswith("__") or isinstance(value, PLAIN))
+
+
+def _is_written_at_home(wrapper: Any) -> bool:
+    """A decorator from the same package as the function that it wraps is a part of that code."""
+    written_in = getattr(wrapper, "__globals__", {}).get("__name__", "")
+    return bool(written_in) and written_in.partition(".")[0] == str(wrapper.__module__).partition(".")[0]
 
 
 class _Describer:
@@ -85,12 +93,12 @@ class _Describer:
         if isinstance(value, types.MethodType | staticmethod | classmethod | property):
             return self.text(value.fget if isinstance(value, property) else value.__func__, package=package)
         if isinstance(value, types.FunctionType):
-            return self._function(inspect.unwrap(value), package)
+            return self._function(inspect.unwrap(value, stop=_is_written_at_home), package)
         if isinstance(value, types.CodeType):
             self.names.update(value.co_names)
             return self.text((value.co_code, value.co_names, value.co_consts))
-        if holds_settings(name, value) and hasattr(value, "__dict__"):
-            return self.fields(vars(value), package)
+        if holds_settings(name, value):
+            return self.fields(Config(value).settings(), package)
         return _name_of(value)
 
     def _function(self, function: Any, package: str | None) -> str:

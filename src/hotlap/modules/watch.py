@@ -3,10 +3,10 @@
 import enum
 import operator
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, is_dataclass
 from itertools import chain
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class Watch:
 
     def __init__(self, module: nn.Module) -> None:
         self.dicts: list[dict[Any, Any]] = list(GLOBAL_HOOKS)
-        self.lists: list[list[Any]] = []
+        self.lists: list[Iterable[Any]] = []
         self.weights: list[torch.Tensor] = []
         if any(GLOBAL_HOOKS):
             raise Unsupported("forward hooks are registered for all modules")
@@ -58,10 +58,12 @@ class Watch:
             settings[path or "the module"] = (type(layer), tuple(layer._modules))
             for name, value in attributes_of(layer):
                 settings[f"{path}.{name}".lstrip(".")] = self._note(value)
-                if holds_settings(name, value) and hasattr(value, "__dict__") and id(value) not in configs:
+                if holds_settings(name, value) and id(value) not in configs:
                     configs.add(id(value))
-                    self.dicts.append(vars(value))
-                    settings |= {f"{path}.{name}.{k}".lstrip("."): self._note(v) for k, v in vars(value).items()}
+                    config = Config(value)
+                    self.dicts.append(config.own)
+                    self.lists += [config] if config.other_names else []
+                    settings |= {f"{path}.{name}.{k}".lstrip("."): self._note(v) for k, v in config.settings().items()}
 
         self.on_gpu = any(weight.is_cuda for weight in self.weights)
         self.precision = settings["the TF32 setting"] = self._precision()
@@ -107,7 +109,29 @@ class Watch:
 
 
 def holds_settings(name: str, value: Any) -> bool:
-    return name == "config" or isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value))
+    is_config = name == "config" and hasattr(value, "__dict__")
+    return is_config or isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value))
+
+
+class Config:
+    """An object or a class that holds settings. Iterating gives the present values of those in a class or a slot."""
+
+    def __init__(self, holder: Any) -> None:
+        is_class = isinstance(holder, type)
+        self.holder, self.own = holder, {} if is_class else getattr(holder, "__dict__", {})
+        self.other_names = [
+            name
+            for kind in own_classes(holder if is_class else type(holder))
+            for name, value in vars(kind).items()
+            if name[:2] != "__" and name not in self.own
+            if isinstance(value, MemberDescriptorType) or not hasattr(value, "__get__")
+        ]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (getattr(self.holder, name, None) for name in self.other_names)
+
+    def settings(self) -> dict[str, Any]:
+        return dict(zip(self.other_names, self, strict=True)) | self.own
 
 
 def _plain(value: Any) -> Any:
@@ -117,12 +141,12 @@ def _plain(value: Any) -> Any:
     return id(value), value  # Held, so that no other object can get its id.
 
 
-def own_classes(layer: nn.Module) -> list[type]:
-    return [k for k in reversed(type(layer).__mro__) if not k.__module__.startswith(("torch.", "transformers."))]
+def own_classes(kind: type) -> list[type]:
+    return [k for k in reversed(kind.__mro__) if not k.__module__.startswith(("torch.", "transformers."))]
 
 
 def attributes_of(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    own = own_classes(layer)
+    own = own_classes(type(layer))
     defaults = {k: v for kind in own for k, v in vars(kind).items() if isinstance(v, PLAIN) and k[:2] != "__"}
     for name, value in (defaults | vars(layer) | layer._parameters | layer._buffers).items():
         if name not in BOOKKEEPING and name != "forward" and not isinstance(value, Override):
