@@ -115,7 +115,7 @@ for length in (3, 5):
     assert "LlamaForCausalLM" in want
     for word in ("tuning", "loaded"):
         code, out, err = hotlap("run", "--backends", "eager", "--report", "report.json", "chat.py")
-        assert code == 0 and want.startswith(out) and f"{word} LlamaForCausalLM" in err
+        assert code == 0 and want.startswith(out) and f"{word} LlamaForCausalLM" in err and "alone" not in err
         assert [model["calls"] for model in models()] == [{"tuned": 2, "fallback": 0}]
 
 

@@ -67,8 +67,10 @@ class Autotuner:
         if not module._modules or next(module.parameters(), None) is None:  # a single layer, a loss or a transform
             return
         with self.lock:
+            if "generate" in vars(module):  # a tuned language model, or a shallow copy of it
+                return
             model = self._model(module)
-            if model.left_alone or "generate" in vars(module):
+            if model.left_alone:
                 return
             learning = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
             if learning and module.training:
@@ -80,8 +82,10 @@ class Autotuner:
 
     def before_generate(self, module: Any, call: Call) -> Callable[..., Any] | None:
         with self.lock:
+            if "generate" in vars(module):
+                return None
             model = self._model(module)
-            if model.left_alone or "generate" in vars(module):
+            if model.left_alone:
                 return None
             if module.training:
                 model.waiting = "it is not called in eval mode"
