@@ -14,7 +14,7 @@ from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import snapshot_result
 from hotlap.graphs.shapes import OutOfRange, corners, resize, sizes_of
 from hotlap.modules.record import Flat
-from hotlap.tuning.reference import reference_dtype, upcast
+from hotlap.tuning.reference import reference_dtype, upcast, widened
 from hotlap.tuning.search import Case
 from hotlap.tuning.verify import Expectation
 
@@ -106,12 +106,9 @@ def _expectation(flat: Flat, tensors: Tensors, stock: Tensors) -> Expectation:
 
 
 def _reference(flat: Flat, tensors: Tensors, dtype: torch.dtype) -> Tensors:
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
-
-    inputs = tuple(map(widen, copies(tensors)))
+    inputs = tuple(widened(tensor, dtype) for tensor in copies(tensors))
     try:
-        weights = {name: widen(weight) for name, weight in (*flat.named_parameters(), *flat.named_buffers())}
+        weights = {name: widened(weight, dtype) for name, weight in (*flat.named_parameters(), *flat.named_buffers())}
         return torch.func.functional_call(flat, weights, inputs)  # type: ignore[no-any-return]
     except torch.OutOfMemoryError:
         weights = {}

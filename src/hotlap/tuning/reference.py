@@ -1,6 +1,7 @@
 """Runs a module in a higher precision without holding a second copy of its weights."""
 
 import copy
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -44,13 +45,15 @@ def detached(module: nn.Module) -> nn.Module:
     return twins[module]
 
 
+def widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
+
+
 @contextmanager
 def upcast(module: nn.Module, dtype: torch.dtype) -> Iterator[None]:
     """Within the block each layer computes in `dtype`, from a copy of its weights that lasts for one call of it."""
     originals: dict[nn.Module, list[tuple[dict[str, Any], dict[str, Any]]]] = {}
-
-    def widen(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to(dtype) if tensor.is_floating_point() else tensor
+    widen = functools.partial(widened, dtype=dtype)
 
     def enter(layer: nn.Module, args: Any, kwargs: Any) -> Any:
         owners = layer.modules() if whole[layer] else [layer]
