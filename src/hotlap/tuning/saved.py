@@ -19,9 +19,8 @@ from hotlap.errors import HotlapError
 from hotlap.files import SAVED_START, write_atomically
 from hotlap.tuning.meters import package_version, processor_facts
 
-MAGIC = SAVED_START
 VERSION = 1
-_HEAD = len(MAGIC) + 2
+_HEAD = len(SAVED_START) + 2
 _BODY = _HEAD + hashlib.sha256().digest_size
 
 
@@ -43,13 +42,13 @@ class Archive:
 
     def to_bytes(self) -> bytes:
         body = safetensors.torch.save(self.tensors | {"data": _as_tensor(json.dumps(self.data).encode())})
-        return MAGIC + VERSION.to_bytes(2, "little") + hashlib.sha256(body).digest() + body
+        return SAVED_START + VERSION.to_bytes(2, "little") + hashlib.sha256(body).digest() + body
 
     @classmethod
     def from_bytes(cls, content: bytes, name: object) -> "Archive":
-        if not content.startswith(MAGIC):
+        if not content.startswith(SAVED_START):
             raise HotlapError(f"{name} is not a hotlap file: give one that hotlap.save or --save wrote")
-        body, version = content[_BODY:], int.from_bytes(content[len(MAGIC) : _HEAD], "little")
+        body, version = content[_BODY:], int.from_bytes(content[len(SAVED_START) : _HEAD], "little")
         damaged = HotlapError(f"{name} is damaged or cut short: copy it again, or tune and save again")
         if len(content) >= _BODY and version > VERSION:
             raise HotlapError(f"{name} has format version {version}, and this hotlap reads {VERSION}: upgrade hotlap")
@@ -68,8 +67,8 @@ class Archive:
     def read(cls, path: Path) -> "Archive":
         try:
             with path.open("rb") as file:  # Someone's weights, given by mistake, are not read to the end.
-                start = file.read(len(MAGIC))
-                return cls.from_bytes(start + file.read() if start == MAGIC else start, path)
+                start = file.read(len(SAVED_START))
+                return cls.from_bytes(start + file.read() if start == SAVED_START else start, path)
         except OSError as error:
             raise HotlapError(f"cannot read {path}: {error.strerror}") from None
 
