@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -46,7 +46,7 @@ def run(
     finally:
         reports = tuner.finish()
         if report:
-            write_atomically(report, json.dumps({"version": 1, "models": reports}, indent=2).encode())
+            _write(report, reports)
 
 
 def inspect(script: Script, arguments: Arguments = None, report: ReportFile = None) -> None:
@@ -71,8 +71,11 @@ def inspect(script: Script, arguments: Arguments = None, report: ReportFile = No
     for inspection in inspections:
         options.show(inspection)
     if report:
-        models = [inspection.to_dict() for inspection in inspections]
-        write_atomically(report, json.dumps({"version": 1, "models": models}, indent=2).encode())
+        _write(report, [inspection.to_dict() for inspection in inspections])
+
+
+def _write(report: Path, models: list[dict[str, Any]]) -> None:
+    write_atomically(report, json.dumps({"version": 1, "models": models}, indent=2).encode())
 
 
 def _checked(script: Path, report: Path | None) -> Path | None:
