@@ -5,7 +5,7 @@ import sys
 from dataclasses import make_dataclass
 from functools import partial, wraps
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -203,6 +203,30 @@ def with_decorator(limit):
 )
 def test_settings_outside_an_instances_dict_are_in_the_digest(make):
     assert settings_digest(make(50)) == settings_digest(make(50)) != settings_digest(make(5))
+
+
+@pytest.mark.parametrize(
+    "limit", ["helpers.LIMIT", "helpers.Settings.limit", "Settings.limit", "made.limit", "helpers.find()", "find()"]
+)
+def test_settings_in_another_file_of_the_users_are_in_the_digest(limit, monkeypatch):
+    def digest(value, unread):
+        files = {
+            "helpers": f"LIMIT, UNREAD = {value}, {unread}\nclass Settings: limit = LIMIT\nmade = Settings()\n"
+            "def find(): return LIMIT",
+            "network": "import helpers, torch\nfrom helpers import *\n"
+            f"class Own(torch.nn.Module):\n def forward(self, x): return x.clamp(max={limit})",
+        }
+        for name, source in files.items():
+            monkeypatch.setitem(sys.modules, name, ModuleType(name))
+            exec(source, vars(sys.modules[name]))
+        return settings_digest(sys.modules["network"].Own())
+
+    assert digest(50, unread=1) == digest(50, unread=2) != digest(5, unread=1)
+
+
+def test_a_method_may_wrap_a_builtin():
+    kind = type("Own", (Limited,), {"size": wraps(len)(lambda self: 1)})
+    assert saved.environment([kind()]) != saved.environment([Limited()])
 
 
 def test_settings_may_hold_anything():

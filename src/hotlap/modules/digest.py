@@ -8,8 +8,11 @@ import dis
 import functools
 import hashlib
 import inspect
+import sys
+import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,9 @@ _NO_EFFECT = frozenset(
         "_use_default_values",
     }
 )
+_USERS = "the user's files"
+_INSTALLED = {"site-packages", "dist-packages"}
+_STANDARD = sysconfig.get_path("stdlib")
 
 
 def settings_digest(module: nn.Module) -> str:
@@ -60,6 +66,29 @@ def _is_written_at_home(wrapper: Any) -> bool:
     """A decorator from the same package as the function that it wraps is a part of that code."""
     written_in = getattr(wrapper, "__globals__", {}).get("__name__", "")
     return bool(written_in) and written_in.partition(".")[0] == str(wrapper.__module__).partition(".")[0]
+
+
+def _package_of(module_name: object) -> str:
+    """All code that is not installed counts as one package."""
+    package = str(module_name).partition(".")[0]
+    module = sys.modules.get(str(module_name))
+    file = Path(getattr(module, "__file__", None) or "")
+    is_standard = package in sys.stdlib_module_names and (not file.name or file.is_relative_to(_STANDARD))
+    is_installed = package in ("torch", "transformers", "hotlap") or _INSTALLED.intersection(file.parts)
+    return package if is_standard or is_installed else _USERS
+
+
+def _with_members(scope: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    """Adds such values as `helpers.Settings.limit`, from the user's own modules, classes and objects."""
+    found, opened = list(scope.items()), set()
+    for path, holder in found:
+        kind = holder if isinstance(holder, type) else type(holder)
+        made_in = holder.__name__ if isinstance(holder, types.ModuleType) else kind.__module__
+        if id(holder) not in opened and _package_of(made_in) == _USERS:
+            opened.add(id(holder))
+            members = {f"{path}.{name}": inspect.getattr_static(holder, name, None) for name in names}
+            found += [member for member in members.items() if member[1] is not None]
+    return dict(found)
 
 
 class _Describer:
@@ -102,22 +131,23 @@ class _Describer:
         return _name_of(value)
 
     def _function(self, function: Any, package: str | None) -> str:
-        home = str(getattr(function, "__module__", "")).partition(".")[0]
+        home = _package_of(getattr(function, "__module__", ""))
         if not inspect.isfunction(function) or home in ("torch", "transformers") or package not in (None, home):
             return _name_of(function)
-        scope = {name: function.__globals__.get(name) for name in _globals_read(function.__code__)}
+        scope = {name: function.__globals__.get(name) for name in _names_read(function.__code__, "LOAD_GLOBAL")}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # It is not assigned yet.
                 scope[name] = cell.cell_contents
+        scope = _with_members(scope, sorted(set(_names_read(function.__code__, "LOAD_ATTR", "LOAD_METHOD"))))
         code = (function.__code__, function.__defaults__, function.__kwdefaults__)
         return self.text(code, package=home) + self.fields(scope, home)
 
 
-def _globals_read(code: types.CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+def _names_read(code: types.CodeType, *operations: str) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname in operations)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _globals_read(constant)
+            yield from _names_read(constant, *operations)
 
 
 def _contents(array: Any) -> str:

@@ -118,7 +118,8 @@ def _code_digest(roots: Collection[nn.Module]) -> str:
     classes = dict.fromkeys(kind for layer in layers for kind in type(layer).__mro__[:-1])
     own = [kind for kind in classes if not kind.__module__.startswith(("torch.", "transformers."))]  # have versions
     methods = [inspect.unwrap(value) for kind in own for value in vars(kind).values() if inspect.isfunction(value)]
-    parts = [kind.__name__ for kind in classes] + [part for each in methods for part in _code_parts(each.__code__)]
+    codes = [each.__code__ for each in methods if hasattr(each, "__code__")]  # A wrapped builtin has none.
+    parts = [kind.__name__ for kind in classes] + [part for code in codes for part in _code_parts(code)]
     for layer in layers:
         public = {name: value for name, value in vars(layer).items() if name != "training" and name[:1] != "_"}
         parts += [f"{name}={value}" for name, value in sorted(public.items()) if isinstance(value, int | float)]
