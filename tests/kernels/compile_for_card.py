@@ -53,6 +53,7 @@ def compile_step(card, shape, batch, dtype, quantize=None):
 
 if __name__ == "__main__":
     card = Card(*map(int, sys.argv[1:4]))
+    Quantized._look = lambda self: None  # Weights on the meta device have no values to sum.
     triton.runtime.driver.set_active(AbsentCard(card.capability))
     for job in sys.argv[4:]:
         shape, batch, dtype, *quantize = job.split(":")
