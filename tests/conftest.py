@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -9,6 +10,13 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_configure():
+    if not HAS_GPU and importlib.util.find_spec("triton"):
+        from tests import interpreter
+
+        interpreter.speed_up()
 
 
 def pytest_collection_modifyitems(items):
