@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +17,12 @@ SMALL = ["--random_weights", "--backends", "eager", "--iterations", "1", "--warm
 def heed_ctrl_c():
     """Tests that run in a shell's background would pass on to their children that it is ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def hurried(env):
+    """For tests that start many processes. Compilers have tests of their own."""
+    folders = [str(Path(__file__).parents[1] / "quick_start"), env.get("PYTHONPATH")]
+    return env | {"PYTHONPATH": ":".join(filter(None, folders)), "TORCHDYNAMO_DISABLE": "1"}
 
 
 class Desk:

@@ -11,6 +11,7 @@ from hotlap.bench.results import Results
 from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario
 from hotlap.bench.sweep import _remaining
 from hotlap.bench.worker import Task
+from tests.bench.conftest import hurried
 from tests.gpus.machine import until
 
 ENDLESS = "2,999999"
@@ -21,6 +22,7 @@ def measuring(process):
     return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_the_scenarios_are_compared_and_a_finished_sweep_resumes_to_nothing(desk):
     words = ["--model_id", "one", "--device", "cpu", "--sequence_lengths", "2,3", "--run_baseline"]
     sweep = desk.sweep(*words)
@@ -41,6 +43,7 @@ def test_the_scenarios_are_compared_and_a_finished_sweep_resumes_to_nothing(desk
 
 @pytest.mark.slow
 def test_a_grid_runs_in_parallel_and_a_lack_of_memory_costs_only_its_rows(desk):
+    desk.env = hurried(desk.env)
     words = [
         "--model_id",
         "one",
@@ -117,6 +120,7 @@ def test_a_file_without_the_fields_of_quantisation_resumes(tmp_path, suffix):
 
 @pytest.mark.slow
 def test_formats_are_an_axis_of_the_grid_and_share_the_vanilla_rows(desk):
+    desk.env = hurried(desk.env)
     words = ["--model_id", "one", "--device", "cpu", "--sequence_lengths", "2,3", "--output", "report.html"]
     sweep = desk.sweep(*words, "--quantize", "none, INT8")
     assert sweep.wait() == 0, sweep.err()

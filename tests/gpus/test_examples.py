@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from hotlap.cli.options import DEFAULT_MODEL
-from tests.bench.conftest import heed_ctrl_c
+from tests.bench.conftest import heed_ctrl_c, hurried
 from tests.models import tiny
 from tests.test_docs import HELP, SHELL
 
@@ -28,16 +28,7 @@ with torch.no_grad():
     for photo in pathlib.Path(sys.argv[1]).iterdir():
         print(photo, model(torch.rand(1, 4)).argmax())
 """
-# The examples start some forty processes. Each spends a third less on imports without the collector, and without the
-# packages that only the extras bring and that transformers imports if it finds them.
-QUICK_START = """
-import atexit, gc, sys
-gc.disable()
-atexit.register(gc.freeze)
-sys.modules.update(dict.fromkeys(["accelerate", "peft", "scipy", "sklearn", "torchao", "torchvision"]))
-"""
 FILES = {
-    "site/sitecustomize.py": QUICK_START,
     "classify.py": CLASSIFY,
     "photos/cat.jpg": "",
     "train.py": "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])",
@@ -71,14 +62,12 @@ def test_shell_examples_run(machine, command):
         path.chmod(0o755)
     for name in re.findall(r"--model[_-]id[ =](\S+)", command) or [DEFAULT_MODEL]:
         stand_in(machine.root / name)
-    env = {
+    env = hurried(machine.env) | {
         "PATH": f"{machine.root / 'bin'}:{machine.env['PATH']}",
-        "PYTHONPATH": ":".join(filter(None, [str(machine.root / "site"), machine.env["PYTHONPATH"]])),
         "HOTLAP_CACHE_DIR": str(machine.root / "cache"),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
         "PYTHONPYCACHEPREFIX": "",  # PyTorch's own bytecode is there already.
-        "TORCHDYNAMO_DISABLE": "1",  # No time for compilers, which have tests of their own.
     }
     process = machine.start("bash", "-c", command, env=env, preexec_fn=heed_ctrl_c)
     if watching := "--watch" in command:
