@@ -237,3 +237,10 @@ def test_any_text_gives_lengths_or_a_clear_error(text):
         assert min(map(min, parse_lengths([text]))) >= 1
     except HotlapError as error:
         assert "--sequence_lengths" in str(error)
+
+
+def test_an_idle_cuda_toolkit_is_no_warning(tmp_path):
+    script = "from hotlap.bench.session import quiet_imports; quiet_imports(); import torch.utils.cpp_extension"
+    env = os.environ | {"CUDA_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -34,12 +34,13 @@ def _for_its_errors(check: Callable[[], object]) -> None:
 
 
 def quiet_imports() -> None:
-    """Where torchao is installed transformers imports it, and PyTorch then logs warnings meant for its authors."""
-    logging.getLogger("torch.utils._pytree").addFilter(_is_for_users)
+    """PyTorch warns of how torchao registers its enums, and, when it compiles for a CPU, of an idle CUDA toolkit."""
+    for name in ("torch.utils._pytree", "torch.utils.cpp_extension"):
+        logging.getLogger(name).addFilter(_is_for_users)
 
 
 def _is_for_users(record: logging.LogRecord) -> bool:
-    return "register_constant" not in record.getMessage()
+    return not any(noise in record.getMessage() for noise in ("register_constant", "No CUDA runtime is found"))
 
 
 @contextlib.contextmanager
