@@ -13,7 +13,7 @@ from torch import nn
 import hotlap
 from hotlap.modules import dicts
 from tests.models import calls, reasons
-from tests.modules.toys import Given, Net, frozen, notes
+from tests.modules.toys import Frozen, Given, Net, frozen, notes
 
 X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
 
@@ -202,3 +202,19 @@ def test_a_call_does_not_ask_each_dict_for_its_version(monkeypatch):
     monkeypatch.delattr(dicts, "dict_version")
     model(X)
     assert calls(model) == (1, 0)
+
+
+def test_a_change_of_a_class_attribute_is_noticed():
+    class Base(nn.Module):
+        factor = 2.0
+
+    class Scaled(Base):
+        def forward(self, x):
+            return x * self.factor
+
+    x = torch.ones(2, 8)
+    model = hotlap.tune(Scaled().eval(), [x], backends=[Frozen()], strategy="frozen")
+    with torch.no_grad():
+        assert torch.equal(model(x), x * 2) and calls(model) == (1, 0)
+        Base.factor = 3.0
+        assert torch.equal(model(x), x * 3) and "factor has changed" in reasons(model)

@@ -64,6 +64,8 @@ class Watch:
                     self.dicts.append(config.own)
                     self.lists += [config] if config.other_names else []
                     settings |= {f"{path}.{name}.{k}".lstrip("."): self._note(v) for k, v in config.settings().items()}
+        classes = dict.fromkeys(kind for layer in module.modules() for kind in own_classes(type(layer)))
+        self.lists += [vars(kind).values() for kind in classes if _defaults(kind)]  # These views stay up to date.
 
         self.on_gpu = any(weight.is_cuda for weight in self.weights)
         self.precision = settings["the TF32 setting"] = self._precision()
@@ -145,9 +147,12 @@ def own_classes(kind: type) -> list[type]:
     return [k for k in reversed(kind.__mro__) if not k.__module__.startswith(("torch.", "transformers."))]
 
 
+def _defaults(kind: type) -> dict[str, Any]:
+    return {name: value for name, value in vars(kind).items() if isinstance(value, PLAIN) and name[:2] != "__"}
+
+
 def attributes_of(layer: nn.Module) -> Iterator[tuple[str, Any]]:
-    own = own_classes(type(layer))
-    defaults = {k: v for kind in own for k, v in vars(kind).items() if isinstance(v, PLAIN) and k[:2] != "__"}
+    defaults = {name: value for kind in own_classes(type(layer)) for name, value in _defaults(kind).items()}
     for name, value in (defaults | vars(layer) | layer._parameters | layer._buffers).items():
         if name not in BOOKKEEPING and name != "forward" and not isinstance(value, Override):
             yield name, value
