@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from hotlap.modules.watch import PLAIN, Config, attributes_of, holds_settings, own_classes
+from hotlap.modules.watch import PLAIN, Config, attributes_of, holds_settings, layer_classes
 
 # What transformers and diffusers note about how a model was loaded.
 _NO_EFFECT = frozenset(
@@ -42,9 +42,8 @@ def settings_digest(module: nn.Module) -> str:
     for path, layer in module.named_modules():
         settings = {name: value for name, value in attributes_of(layer) if not _is_weight(layer, name, value)}
         parts.append(f"{path} {type(layer).__name__} {describer.fields(settings)}")
-    classes = dict.fromkeys(kind for layer in module.modules() for kind in own_classes(type(layer)))
     # Only members that a call may reach: others, such as a method that uploads the model, read what varies by process.
-    left = [(name, value) for kind in classes for name, value in vars(kind).items() if _may_matter(name, value)]
+    left = [member for kind in layer_classes(module) for member in vars(kind).items() if _may_matter(*member)]
     while reached := [member for member in left if member[0] in describer.names]:
         left = [member for member in left if member[0] not in describer.names]
         parts.append(describer.text(tuple(reached)))

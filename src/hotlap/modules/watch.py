@@ -64,8 +64,7 @@ class Watch:
                     self.dicts.append(config.own)
                     self.lists += [config] if config.other_names else []
                     settings |= {f"{path}.{name}.{k}".lstrip("."): self._note(v) for k, v in config.settings().items()}
-        classes = dict.fromkeys(kind for layer in module.modules() for kind in own_classes(type(layer)))
-        self.lists += [vars(kind).values() for kind in classes if _defaults(kind)]  # These views stay up to date.
+        self.lists += [vars(kind).values() for kind in layer_classes(module) if _defaults(kind)]  # live views
 
         self.on_gpu = any(weight.is_cuda for weight in self.weights)
         self.precision = settings["the TF32 setting"] = self._precision()
@@ -145,6 +144,10 @@ def _plain(value: Any) -> Any:
 
 def own_classes(kind: type) -> list[type]:
     return [k for k in reversed(kind.__mro__) if not k.__module__.startswith(("torch.", "transformers."))]
+
+
+def layer_classes(module: nn.Module) -> list[type]:
+    return list(dict.fromkeys(kind for layer in module.modules() for kind in own_classes(type(layer))))
 
 
 def _defaults(kind: type) -> dict[str, Any]:
