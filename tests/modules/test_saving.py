@@ -224,6 +224,15 @@ def test_settings_in_another_file_of_the_users_are_in_the_digest(limit, monkeypa
     assert digest(50, unread=1) == digest(50, unread=2) != digest(5, unread=1)
 
 
+def test_a_decorator_from_another_file_of_the_users_is_in_the_digest():
+    def digest(limit):
+        helpers = {"__name__": "helpers", "inner": Limited.forward}
+        exec(f"def forward(self, x): return inner(self, x).clamp(max={limit})", helpers)
+        return settings_digest(type("Own", (Limited,), {"forward": wraps(Limited.forward)(helpers["forward"])})())
+
+    assert digest(50) == digest(50) != digest(5)
+
+
 def test_a_method_may_wrap_a_builtin():
     kind = type("Own", (Limited,), {"size": wraps(len)(lambda self: 1)})
     assert saved.environment([kind()]) != saved.environment([Limited()])

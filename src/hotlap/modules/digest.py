@@ -64,7 +64,7 @@ def _may_matter(name: str, value: Any) -> bool:
 def _is_written_at_home(wrapper: Any) -> bool:
     """A decorator from the same package as the function that it wraps is a part of that code."""
     written_in = getattr(wrapper, "__globals__", {}).get("__name__", "")
-    return bool(written_in) and written_in.partition(".")[0] == str(wrapper.__module__).partition(".")[0]
+    return bool(written_in) and _package_of(written_in) == _package_of(wrapper.__module__)
 
 
 def _package_of(module_name: object) -> str:
