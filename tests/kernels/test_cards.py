@@ -18,10 +18,8 @@ JOBS = [
 )
 def test_the_step_compiles_within_the_cards_shared_memory(capability, processors, shared_memory):
     card = map(str, (capability, processors, shared_memory))
-    # float32 compiles slowly, and an A100 has more room for it than the other Ampere card.
-    jobs = [job for job in JOBS if capability != 80 or "float32" not in job]
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_for_card", *card, *jobs],
+        [sys.executable, "-m", "tests.kernels.compile_for_card", *card, *JOBS],
         env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=Path(__file__).parents[2], capture_output=True, text=True,
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
