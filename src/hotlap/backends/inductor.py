@@ -34,7 +34,18 @@ def with_inductor(traced: fx.GraphModule, inputs: list[Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
     _spell_out_vector_products(traced)
-    return compile_fx(traced, inputs, config_patches={"freezing": False})
+    return compile_fx(traced, inputs, config_patches={"freezing": False, **_without_vector_probes()})
+
+
+def _without_vector_probes() -> dict[str, bool]:
+    """Inductor test-compiles for each vector instruction set, for seconds each, in case PyTorch was built without it.
+
+    A PyTorch that runs its own AVX-512 kernels has them all.
+    """
+    from torch._inductor import config
+
+    known = config.cpp.vec_isa_ok is None and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return {"cpp.vec_isa_ok": True} if known else {}
 
 
 def _spell_out_vector_products(traced: fx.GraphModule) -> None:
