@@ -1,0 +1,146 @@
+"""What a runner gets: the tokens of several sequences, packed end to end, in device buffers that stay in place."""
+
+from array import array
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hotlap.engine.sequence import Span
+
+MAX_ROWS = 1024  # sequences in one step
+MAX_TOKENS = 8192  # of prompts in one step, which bounds the memory for activations
+MAX_TABLE_ENTRIES = 2**20  # of all block tables in one step
+
+# The buffer starts with zeros, which are the token and the block table of whatever only pads a batch. Then comes the
+# last draw, and then the host's array, so that one lookup takes each token from either.
+_DRAWN = 4
+_STAGED = _DRAWN + MAX_ROWS
+
+
+class Shape(NamedTuple):
+    """All that a CUDA graph fixes about a batch."""
+
+    num_tokens: int
+    num_seqs: int
+    num_decodes: int  # The first sequences have one token each.
+    num_logits: int
+    max_query_len: int
+    max_seq_len: int
+
+    @classmethod
+    def of(cls, spans: list[Span]) -> "Shape":
+        counts = [span.end - span.start for span in spans]
+        num_logits = sum([span.num_logits for span in spans])
+        return cls(sum(counts), len(spans), counts.count(1), num_logits, max(counts), max([span.end for span in spans]))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Prefill, decoding and checking drafts all take this form. Rows and tokens that only pad it have length 0."""
+
+    shape: Shape
+    spans: list[Span]  # the same on the host, in the same order; of no use to code that is replayed
+    input_ids: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens]
+    rope_lens: torch.Tensor  # [tokens]
+    query_start: torch.Tensor  # [sequences + 1]
+    seq_lens: torch.Tensor  # [sequences], the new tokens included
+    table_starts: tuple[torch.Tensor, ...]  # [sequences] for each group of layers: where in `block_tables`
+    block_tables: torch.Tensor
+    logit_indices: torch.Tensor  # [logits], the tokens whose logits are wanted
+    embeds: torch.Tensor | None  # [tokens, size], in place of `input_ids`
+
+
+class InputBuffers:
+    """Packs a step into one array, which goes to the device in one copy."""
+
+    def __init__(self, num_groups: int, device: torch.device) -> None:
+        self.num_groups = num_groups
+        self.device = device
+        most_tokens = MAX_TOKENS + MAX_ROWS
+        size = 5 * most_tokens + (3 + num_groups) * MAX_ROWS + MAX_TABLE_ENTRIES
+        self.buffer = torch.zeros(_STAGED + size, dtype=torch.int32, device=device)
+        self.input_ids = torch.zeros(most_tokens, dtype=torch.int32, device=device)
+
+    def note_draw(self, tokens: torch.Tensor) -> None:
+        """Keep the tokens for the next step, which then need not wait for the host to see them."""
+        torch.clamp(tokens, min=0, out=self.buffer[_DRAWN : _DRAWN + len(tokens)])
+
+    def load(self, spans: list[Span], shape: Shape) -> Batch:
+        """Logits come in the order of `spans`. The tokens are packed in the order that suits the kernels."""
+        # Decoding rows come first, and among them the longest, whose attention would otherwise finish last.
+        packed = sorted(spans, key=lambda span: (span.end - span.start > 1, -span.end))
+        ids, positions, rope_lens = _per_token(packed)
+        ends = list(accumulate([span.end - span.start for span in packed], initial=0))
+        end_of = {span.sequence: end for span, end in zip(packed, ends[1:], strict=True)}
+        wanted = [end_of[span.sequence] - back for span in spans for back in range(span.num_logits, 0, -1)]
+        tables = [span.sequence.block_tables[group] for group in range(self.num_groups) for span in packed]
+
+        tokens, rows = shape.num_tokens, shape.num_seqs
+        sizes = [tokens, tokens, tokens, tokens, rows + 1, rows, shape.num_logits, *[rows] * self.num_groups]
+        # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
+        offsets = list(accumulate([-(-size // 4) * 4 for size in sizes], initial=0))
+        starts = list(accumulate(map(len, tables), initial=_STAGED + offsets[-1]))
+        sources = np.where(ids < 0, _DRAWN + ~ids, np.arange(_STAGED, _STAGED + len(ids)))
+        ends += ends[-1:] * (rows - len(packed))
+        fields = [ids, sources, positions, rope_lens, ends, [span.end for span in packed], wanted]
+        fields += [starts[group * len(packed) : (group + 1) * len(packed)] for group in range(self.num_groups)]
+
+        staged = torch.empty(starts[-1] - _STAGED, dtype=torch.int32, device="cpu", pin_memory=self.buffer.is_cuda)
+        host = staged.numpy()
+        host[: offsets[-1]] = 0
+        for offset, values in zip(offsets, fields, strict=False):
+            host[offset : offset + len(values)] = values  # type: ignore[arg-type]
+        host[offsets[-1] :] = np.frombuffer(b"".join(tables), np.int32)
+        target = self.buffer[_STAGED : starts[-1]]
+        target.copy_(staged, non_blocking=True)
+
+        views = [target[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
+        return Batch(
+            shape=shape,
+            spans=packed,
+            input_ids=torch.index_select(self.buffer, 0, views[1], out=self.input_ids[:tokens]),
+            positions=views[2],
+            rope_lens=views[3],
+            query_start=views[4],
+            seq_lens=views[5],
+            logit_indices=views[6],
+            table_starts=tuple(views[7:]),
+            block_tables=self.buffer,
+            embeds=_embeds(packed),
+        )
+
+
+def has_embeds(span: Span) -> bool:
+    return span.sequence.embeds is not None and span.start < span.sequence.prompt_len
+
+
+def to_device(values: object, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A plain copy would make the host wait for all the work that the device has ahead of it."""
+    on_host = torch.tensor(values, dtype=dtype, device="cpu")
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
+
+
+def _per_token(spans: list[Span]) -> tuple[np.ndarray, "array[int]", "array[int]"]:
+    ids, positions, rope_lens = array("i"), array("i"), array("i")
+    for sequence, start, end, _, rope_len, drafts in spans:
+        if end - start == 1:
+            ids.append(sequence.tokens[start])
+            positions.append(start)
+            rope_lens.append(rope_len)
+        else:
+            ids.extend(sequence.tokens[start : end - len(drafts)])
+            ids.extend(drafts)
+            positions.extend(range(start, end))
+            rope_lens.extend(array("i", [rope_len]) * (end - start))
+    return np.frombuffer(ids, np.int32), positions, rope_lens
+
+
+def _embeds(spans: list[Span]) -> torch.Tensor | None:
+    """Only a rectangle has embeddings, and all of its rows read their prompts before any of them decodes."""
+    if not spans or not has_embeds(spans[0]):
+        return None
+    return torch.cat([span.sequence.embeds[span.start : span.end] for span in spans])  # type: ignore[index]

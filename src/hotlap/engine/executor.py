@@ -1,0 +1,94 @@
+"""Runs steps on the device. It owns all that lasts from call to call: the cache, the input buffers and the graphs."""
+
+import functools
+import logging
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
+
+import torch
+
+from hotlap.backends.capture import Captured, capture
+from hotlap.engine.batch import InputBuffers, Shape, has_embeds
+from hotlap.engine.kv_cache import KEPT_BYTES, CacheSpec, KVCache
+from hotlap.engine.runner import ModelRunner
+from hotlap.engine.sequence import Span
+from hotlap.engine.threads import thread_that_may_use_the_gpu
+from hotlap.errors import describe
+from hotlap.tuning.attach import this_thread
+
+log = logging.getLogger("hotlap")
+
+CAPTURES_ON = ("cuda",)
+
+
+class Executor:
+    def __init__(self, spec: CacheSpec) -> None:
+        self.cache = KVCache(spec)
+        self.inputs = InputBuffers(len(self.cache.windows), spec.device)
+        self.notes: list[str] = []  # why steps ran without their CUDA graphs
+        self.graphs: WeakKeyDictionary[ModelRunner, dict[Shape, Captured | None]] = WeakKeyDictionary()
+        # All graphs share this one's memory pool. PyTorch would keep a dead graph's own pool reserved.
+        self.first: Captured | None = None
+        self.intruder: str | None = None  # a thread that has ruled out capturing for the rest of this call
+        self.num_steps = 0
+
+    def report_to(self, notes: list[str]) -> None:
+        notes += [note for note in self.notes if note not in notes]
+        self.notes = notes
+
+    def run(self, runner: ModelRunner, spans: list[Span]) -> torch.Tensor | None:
+        """The logits that `spans` ask for, in their order, if any. The runner's next run may overwrite them."""
+        shape = Shape.of(spans)
+        bucket = None
+        if self.cache.spec.device.type in CAPTURES_ON and not has_embeds(spans[0]):
+            bucket = runner.bucket(shape, spans)
+        graph = bucket and self._graph(runner, bucket)
+        batch = self.inputs.load(spans, bucket if bucket and graph else shape)
+        output = graph() if graph else runner(batch, self.cache)
+        return runner.logits(output[: shape.num_logits]) if shape.num_logits else None
+
+    def capture_ahead(self, runner: ModelRunner, buckets: Iterable[Shape]) -> None:
+        """The largest goes first, so that the others fit in its memory."""
+        if self.cache.spec.device.type in CAPTURES_ON:
+            for bucket in sorted(buckets, reverse=True):
+                self._graph(runner, bucket)
+
+    def drop_graphs(self) -> None:
+        self.graphs.clear()
+
+    def end_call(self, free_cache: bool) -> None:
+        self.intruder = None
+        if free_cache or self.cache.nbytes > KEPT_BYTES:
+            self.cache.release()
+        if self.cache.spec.device.type == "cuda":
+            torch.cuda.current_stream(self.cache.spec.device).synchronize()  # The next call may be on another stream.
+
+    def _graph(self, runner: ModelRunner, bucket: Shape) -> Captured | None:
+        graphs = self.graphs.setdefault(runner, {})
+        if bucket in graphs:
+            return graphs[bucket]
+        if not this_thread.tuning:
+            self.intruder = self.intruder or thread_that_may_use_the_gpu()
+            if self.intruder:
+                self._note(
+                    "Some steps ran without a CUDA graph, which is slower, because a capture can break other threads' "
+                    "work on the GPU. Call hotlap.tune again while they pause, or make one such call before they start.",
+                    f" The thread {self.intruder!r} was running.",
+                )
+                return None
+        try:
+            step = functools.partial(runner, self.inputs.load([], bucket), self.cache)
+            graphs[bucket] = capture(step, share_with=self.first)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            graphs[bucket] = None
+            self._note("Some steps run without a CUDA graph, which is slower.", f" Its capture gave {describe(error)}")
+        self.first = self.first or graphs[bucket]
+        runner.cuda_graph |= graphs[bucket] is not None
+        return graphs[bucket]
+
+    def _note(self, text: str, detail: str) -> None:
+        if not any(note.startswith(text) for note in self.notes):
+            self.notes.append(text + detail)
+            log.warning("hotlap: %s", text + detail)
