@@ -20,7 +20,7 @@ from hotlap.kernels.linear import Tile
 from hotlap.kernels.search import first_of
 from hotlap.kernels.settings import Options, Settings
 from hotlap.llm.fused import FusedStep, weights_and_card
-from hotlap.llm.fused_search import LAYERS, shortened, step_seconds
+from hotlap.llm.kernel_search import LAYERS, shortened, step_seconds
 from hotlap.llm.plan import Parts
 from hotlap.llm.state import State
 

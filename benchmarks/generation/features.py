@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerFast, TextIteratorStreamer
 import hotlap
 from hotlap.llm.decoders import PlainDecoder, Prompt
 from hotlap.llm.forward import Forward
-from hotlap.llm.mode import inference
-from hotlap.llm.stock import Transcript
+from hotlap.engine.mode import inference
+from hotlap.llm.reference_run import ReferenceRun
 from hotlap.tuning.reference import upcast
 from hotlap.tuning.timing import clock
 from hotlap.tuning.verify import relative_error
@@ -49,7 +49,7 @@ def check_past_the_window(model: Any) -> None:
     ids, logits, forward = out.sequences, torch.stack(out.logits, 1), Forward(model)
     del out
     with inference(model.device):
-        transcript = Transcript(Prompt(ids[:, :2000], (0,), 512), ids[:, 2000:], logits, None)
+        transcript = ReferenceRun(Prompt(ids[:, :2000], (0,), 512), ids[:, 2000:], logits, None)
         stock = transcript.replay(PlainDecoder(forward, use_cache=True), slice(None))
         with upcast(model, torch.float32):
             reference = forward.span(ids[:, :-1], 0, ids.new_zeros(1), False, None, keep=512)

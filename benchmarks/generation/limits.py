@@ -15,9 +15,9 @@ from hotlap.bench.measure import Bench
 from hotlap.bench.meters import compilations
 from hotlap.bench.spec import Lengths, Scenario
 from hotlap.llm.decoders import Prompt
-from hotlap.llm.limit import fastest_step
-from hotlap.llm.mode import inference
-from hotlap.llm.stock import random_prompt
+from hotlap.llm.roofline import fastest_step
+from hotlap.engine.mode import inference
+from hotlap.llm.reference_run import random_prompt
 from hotlap.tuning.meters import take_gpu_peak
 from hotlap.tuning.timing import clock, time_calls
 

@@ -10,7 +10,7 @@ import torch
 import hotlap
 from hotlap.bench.loading import load_config, load_model
 from hotlap.bench.spec import ModelSpec
-from hotlap.llm.stock import random_prompt
+from hotlap.llm.reference_run import random_prompt
 from hotlap.tuning.timing import clock
 
 PHI3, LLAMA_8B, LLAMA_1B = "phi-3-mini", "llama-3.1-8b", "llama-3.2-1b"

@@ -1,4 +1,4 @@
-"""`tune`, `report`, `untune`, `inspect`, `save` and `load`."""
+"""`tune`, `generate`, `report`, `untune`, `inspect`, `save` and `load`."""
 
 import contextlib
 import logging
@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 
@@ -23,6 +23,9 @@ from hotlap.tuning import saved
 from hotlap.tuning.attach import Override, overrides_of, this_thread
 from hotlap.tuning.report import Findings, Report
 from hotlap.tuning.strategy import LOWEST_LATENCY, Strategies
+
+if TYPE_CHECKING:
+    from hotlap.hf.requests import Completion
 
 log = logging.getLogger("hotlap")
 
@@ -78,18 +81,46 @@ def tune(
         model = _causal_lm(target)
         wrapper = isinstance(target, nn.Module) and not hasattr(target, "generate") and samples is not None
         if model is not None and not wrapper:
+            from hotlap.llm.batching import overrides
             from hotlap.llm.tune import tune_language_model
 
             if dynamic is not None:
                 raise HotlapError("a causal language model is tuned for every length: leave `dynamic` out")
             options: dict[str, Any] = {"cache": cache, "batch_sizes": batch_sizes, "quantize": quantize}
-            tuned.append(tune_language_model(model, backends=names, strategies=strategies, **options))
+            tuned += overrides(tune_language_model(model, backends=names, strategies=strategies, **options))
         else:
             if quantize is not None:
                 raise HotlapError('quantize is for causal language models: for this one, try backends=["torchao"]')
             request = Request.of(batch_sizes, dynamic, names, strategies)
             tuned += tune_modules(Workload.of(target, samples, call), request)
     return target
+
+
+def generate(
+    model: Any, requests: Iterable[Any], *, tokenizer: Any = None, progress: bool | None = None, **options: Any
+) -> "list[Completion]":
+    """Answer many prompts with a tuned language model, by continuous batching. It is one call in the report.
+
+    Each result has `tokens`, `finish_reason`, and with the options below `logprobs` and `text`.
+
+    Args:
+        requests: Each is a list of token ids, or a mapping with `input_ids` and options of its own.
+        tokenizer: With it, a request may also be a text or chat messages, and the results have their text.
+        progress: Whether to show a bar on standard error. By default, if that is a terminal.
+        options: For the requests that do not have their own: those of `GenerationConfig` for sampling, length and
+            EOS, `seed` and `logprobs`. The model's generation config gives the rest.
+    """
+    inner = _causal_lm(model)
+    if inner is None:
+        raise HotlapError(f"hotlap.generate needs a causal language model, and got a {type(model).__name__}")
+    from hotlap.llm import batching
+    from hotlap.llm.routing import TunedGenerate
+
+    tuned = next((override for override in overrides_of(inner) if isinstance(override, TunedGenerate)), None)
+    if tuned is None:
+        raise HotlapError(f"this {type(model).__name__} is not tuned: call hotlap.tune on it first")
+    target = model if hasattr(model, "generate") else model.model
+    return batching.generate(target, tuned, requests, tokenizer, progress, options)
 
 
 def report(target: Any) -> Report:
@@ -164,8 +195,9 @@ def load(target: Target, path: str | os.PathLike[str], *, backends: Sequence[Bac
             tuned += saving.restore(roots, archive, findings, changes, backends)
         else:
             from hotlap.llm import saving as llm_saving
+            from hotlap.llm.batching import overrides
 
-            tuned.append(llm_saving.restore(model, data["language_model"], findings, changes))
+            tuned += overrides(llm_saving.restore(model, data["language_model"], findings, changes))
     for note in tuned[0].findings.notes:
         if note not in known:
             log.warning("hotlap loaded %s. %s", path, note)

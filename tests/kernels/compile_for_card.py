@@ -1,9 +1,10 @@
 """Compiles the fused step of real shapes for a card that need not be there, and prints what each kernel needs.
 
-python -m tests.kernels.compile_for_card CAPABILITY PROCESSORS SHARED_MEMORY SHAPE:BATCH:DTYPE[:FORMAT]...
+python -m tests.kernels.compile_for_card CAPABILITY PROCESSORS SHARED_MEMORY SHAPE:BATCH:DTYPE[:FORMAT]... [others]
 """
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -12,12 +13,16 @@ import triton
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
+from hotlap.engine.batch import InputBuffers
+from hotlap.engine.kv_cache import CacheSpec, KVCache, Paged
+from hotlap.kernels.gather import append_and_gather
+from hotlap.kernels.sampling import sample
 from hotlap.kernels.settings import Card
-from hotlap.llm.architectures import read_weights
-from hotlap.llm.fused import FusedStep
-from hotlap.llm.fused_prefill import FusedPrefill
+from hotlap.layers.decoder import DRAFTS, FusedRunner, decode_shape
 from hotlap.llm.quantize import Quantized
-from hotlap.llm.state import Layout, State
+from hotlap.models.registry import read_model
+
+META = torch.device("meta")
 
 
 class AbsentCard:
@@ -34,18 +39,24 @@ def compile_step(card, shape, batch, dtype, quantize=None):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     heads, size = config.num_key_value_heads, model.model.layers[0].self_attn.head_dim
-    state = State(Layout(((heads, size, heads, size),), (None,), dtype, torch.device("meta")), batch, 512)
-    state.frequencies = model.model.rotary_emb.inv_freq.float()
+    cache = KVCache(CacheSpec((Paged(heads, size, heads, size),), dtype, META))
+    runner = FusedRunner(read_model(Quantized(model, quantize).twin if quantize else model), card)
+    shapes = [decode_shape(batch), *[DRAFTS] * (batch == 1), *runner.prefill_buckets()[-1:] * (not quantize)]
+    for one in shapes:
+        runner.logits(runner(InputBuffers(1, META).load([], one), cache)[:batch])
 
+
+def compile_others():
+    logits, entries = torch.empty(2, 151936, device=META), torch.empty(2, 4, 1, 96, device=META, dtype=torch.half)
+    sample(logits.bfloat16(), logits[:, :6], logits, logits.char())
+    append_and_gather._init_fn(entries, entries, logits.long()[0], logits.long()[:, :256], 16)
+
+
+def compiled_by(function, *arguments):
     kernels, run = [], triton.JITFunction.run
     triton.JITFunction.run = lambda self, *args, **kwargs: kernels.append(run(self, *args, **kwargs | {"warmup": True}))
     try:
-        step = FusedStep(read_weights(Quantized(model, quantize).twin if quantize else model), card)
-        step.launch(state)
-        if batch == 1:
-            step.launch_span(state, state.stage(state.tokens, 5))
-        if not quantize:
-            FusedPrefill(read_weights(model), card, model.model.rotary_emb).launch(state, state.tokens)
+        function(*arguments)
     finally:
         triton.JITFunction.run = run
     return kernels
@@ -56,7 +67,13 @@ if __name__ == "__main__":
     Quantized._look = lambda self: None  # Weights on the meta device have no values to sum.
     triton.runtime.driver.set_active(AbsentCard(card.capability))
     for job in sys.argv[4:]:
-        shape, batch, dtype, *quantize = job.split(":")
-        for kernel in compile_step(card, shape, int(batch), getattr(torch, dtype), *quantize):
-            overlaps = "griddepcontrol" in kernel.asm["ptx"]
-            print(json.dumps({"job": job, "name": kernel.name, "shared": kernel.metadata.shared, "overlaps": overlaps}))
+        if job == "others":
+            kernels = compiled_by(compile_others)
+        else:
+            shape, batch, dtype, *quantize = job.split(":")
+            kernels = compiled_by(compile_step, card, shape, int(batch), getattr(torch, dtype), *quantize)
+        for kernel in kernels:
+            ptx = kernel.asm["ptx"]
+            facts = {"shared": kernel.metadata.shared, "pdl": "griddepcontrol" in ptx}
+            facts["narrow_loads"] = len(re.findall(r"ld\.global[.:\w]*(?<!v\d)\.b16", ptx))
+            print(json.dumps({"job": job, "name": kernel.name, **facts}))

@@ -8,7 +8,7 @@ import pytest
 
 JOBS = [
     "phi-3-mini:1:bfloat16", "phi-3-mini:8:bfloat16", "llama-3.1-8b:1:float16", "llama-3.1-8b:64:bfloat16",
-    "qwen3-0.6b:32:float32", "qwen3-0.6b:1:float32:int8", "phi-3-mini:1:bfloat16:fp8",
+    "qwen3-0.6b:32:float32", "qwen3-0.6b:1:float32:int8", "phi-3-mini:1:bfloat16:fp8", "others",
 ]  # fmt: skip
 
 
@@ -24,8 +24,8 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    alone = {"_embed", "_gate"}
-    overlapping = {"_gemv", "_gemm", "_rms_norm", "_attend", "_store_span", "_attend_span", "_merge_span"}
+    alone = {"_embed", "_gate", "_sum_chunks", "_choose", "_gather"}
+    overlapping = {"_gemv", "_gemm", "_rms_norm", "_decode_attention", "_store_varlen", "_varlen_attention", "_merge_varlen"}
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
-    assert {kernel["overlaps"] for kernel in kernels if kernel["name"] not in alone} == {capability >= 90}
+    assert {kernel["pdl"] for kernel in kernels if kernel["name"] not in alone} == {capability >= 90}

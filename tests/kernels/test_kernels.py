@@ -1,25 +1,31 @@
 """Each kernel against PyTorch: in Triton's interpreter without a GPU, and compiled with one."""
 
+import math
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from hotlap.kernels.attention import Split, attend
-from hotlap.kernels.embed import embed
-from hotlap.kernels.linear import Projection, Tile, linear
+from hotlap.kernels.blas_linear import blas_linear
+from hotlap.kernels.decode_attention import decode_attention
+from hotlap.kernels.embed import Rope, embed
+from hotlap.kernels.gather import append_and_gather
+from hotlap.kernels.linear import Projection, Tile, fused_linear
 from hotlap.kernels.low_rank import LowRank
 from hotlap.kernels.norm import Norm, rms_norm
+from hotlap.kernels.paged import Heads, Pages, Split
 from hotlap.kernels.settings import Card
-from hotlap.kernels.span_attention import attend_span
-from hotlap.kernels.wide_linear import wide_linear
-from hotlap.llm.quantize import FORMATS, QuantizedLinear
+from hotlap.kernels.varlen_attention import varlen_attention
+from hotlap.layers.quantized import FORMATS, QuantizedLinear
 from hotlap.tuning.verify import relative_error
 from tests.models import DEVICE
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 # The interpreter is wrong in bfloat16.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-OVERLAP = Card.of(torch.device(DEVICE)).overlap
+PDL = Card.of(torch.device(DEVICE)).pdl
+PAGE = 16
 
 
 @pytest.fixture(params=DTYPES, ids=str)
@@ -36,7 +42,7 @@ def rms(x, norm):
     return F.rms_norm(x, x.shape[-1:], norm.gain.double(), norm.eps)
 
 
-@pytest.mark.parametrize(("batch", "kind"), [(1, ""), (3, ""), (70, ""), (1, "int8"), (3, "fp8"), (11, "wide")])
+@pytest.mark.parametrize(("batch", "kind"), [(1, ""), (3, ""), (70, ""), (1, "int8"), (3, "fp8"), (11, "blas")])
 @pytest.mark.parametrize(
     ("sizes", "features"),
     [
@@ -77,123 +83,123 @@ def test_linear(dtype, batch, kind, sizes, features):
     want += out if "residual" in features else 0
 
     flags = {"gated": "gated" in features, "residual": "residual" in features}
-    if kind == "wide":
-        wide_linear(x, projections, out, norm=norm, **flags)
+    if kind == "blas":
+        blas_linear(x, projections, out, pdl=PDL, norm=norm, **flags)
     else:
-        tile = Tile(16, 32, warps=4, depth=2, parts=3)
-        parts = linear(x, projections, out, tile, overlap=OVERLAP, norm=norm, **flags)
+        tile = Tile(16, 32, num_warps=4, num_stages=2, split_k=3)
+        parts = fused_linear(x, projections, out, tile, pdl=PDL, norm=norm, **flags)
         if parts is not None:
             after = Norm(rand(dtype, out.shape[1]), 0.1)
-            normed = rms_norm(out, after, overlap=OVERLAP, plus=parts)
+            normed = rms_norm(out, after, pdl=PDL, plus=parts)
             assert relative_error([normed], [rms(want, after)]) < TOLERANCE[dtype]
     assert relative_error([out], [want]) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("batch", [1, 2])
 @pytest.mark.parametrize("kind", [torch.int8, torch.float8_e4m3fn], ids=str)
-def test_every_byte_is_widened_exactly(kind, batch):
+def test_every_byte_is_dequantised_exactly(kind, batch):
     values = torch.arange(-128, 128, device=DEVICE).to(torch.int8).view(kind).float().nan_to_num(0.0)
     weight, x = torch.diag(values).to(kind), torch.ones(batch, 256, device=DEVICE)
     out = torch.empty_like(x)
-    linear(x, [Projection(weight, scale=x[0])], out, Tile(64, 64, warps=4, depth=2), overlap=OVERLAP)
+    fused_linear(x, [Projection(weight, scale=x[0])], out, Tile(64, 64, num_warps=4, num_stages=2), pdl=PDL)
     assert torch.equal(out, values.expand_as(out))
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "pairs", "slot", "pads", "window", "parts", "normed"),
-    [
-        (2, 2, 24, 12, 70, [0], None, 2, False),
-        (6, 2, 16, 8, 45, [0, 30, 44], None, 1, False),
-        (7, 1, 32, 16, 50, [0, 41], 13, 4, True),
-        (2, 1, 32, 12, 1, [0], None, 4, False),  # a partial rotation, and parts with nothing to read
-    ],
-)
-def test_attention(dtype, heads, kv_heads, size, pairs, slot, pads, window, parts, normed):
-    batch = len(pads)
-    qkv, angles = rand(dtype, batch, (heads + 2 * kv_heads) * size), rand(torch.float32, batch, pairs)
-    keys, values = rand(dtype, 2, batch, kv_heads, 80, size)
-    norms = (Norm(rand(dtype, size), 0.1), Norm(rand(dtype, size), 0.1)) if normed else None
-    oldest = [max(pad, slot + 1 - (window or 99)) for pad in pads]
-    for row, first in enumerate(oldest):  # Reading anything but the live entries spoils the result.
-        for buffer in (keys, values):
-            buffer[row, :, :first] = buffer[row, :, slot:] = torch.nan
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
-    def rotate(x):
-        cos, sin, low, high = angles.cos()[:, None], angles.sin()[:, None], x[..., :pairs], x[..., pairs : 2 * pairs]
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., 2 * pairs :]], -1)
 
-    query, key, value = qkv.double().view(batch, -1, size).split([heads, kv_heads, kv_heads], 1)
-    query, key = (rotate(rms(x, norms[i]) if normed else x) for i, x in enumerate((query, key)))
-    want_keys, want_values = keys.double(), values.double()
-    want_keys[:, :, slot], want_values[:, :, slot] = key, value
-    want = [
-        F.scaled_dot_product_attention(
-            query[row, :, None], want_keys[row, :, first : slot + 1], want_values[row, :, first : slot + 1],
-            scale=0.4, enable_gqa=True,
-        ).flatten()
-        for row, first in enumerate(oldest)
-    ]  # fmt: skip
-
-    counters = torch.zeros(batch * kv_heads, dtype=torch.int32, device=DEVICE)
-    out = qkv.new_full((batch, heads * size), torch.nan)
-    attend(
-        qkv, torch.stack([angles.cos(), angles.sin()], 1), keys, values,
-        torch.tensor([slot], device=DEVICE), torch.tensor(pads, device=DEVICE), counters, out,
-        Split(parts, 16, warps=4, depth=2), scale=0.4, overlap=OVERLAP, window=window, norms=norms,
-    )  # fmt: skip
-    assert (
-        relative_error([out, keys[:, :, slot], values[:, :, slot]], [torch.stack(want), key, value]) < TOLERANCE[dtype]
-    )
-    assert keys[:, :, slot + 1 :].isnan().all() and not counters.any()
+def addresses(*tensors):
+    return torch.tensor([tensor.data_ptr() for tensor in tensors], device=DEVICE)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "pairs", "slot", "count", "width", "pads", "window", "parts", "normed"),
+    ("num_heads", "kv_heads", "size", "pairs", "spans", "window", "splits", "normed"),
     [
-        (2, 2, 24, 12, 0, 37, 48, [0, 20], None, 1, False),  # a prompt in its bucket
-        (6, 2, 16, 6, 30, 19, 19, [3, 35], 11, 1, True),  # a later chunk
-        (7, 1, 32, 16, 50, 3, 5, [4], 40, 4, False),  # drafts
-        (2, 1, 16, 8, 1, 2, 5, [0], None, 8, False),  # parts with nothing to read
+        # A span is the tokens in the cache and the new ones. (0, 0) only pads the batch.
+        (2, 2, 24, 12, [(70, 1)], None, 2, False),
+        (6, 2, 16, 8, [(45, 1), (16, 1), (0, 1), (0, 0)], None, 1, False),
+        (7, 1, 32, 16, [(50, 1), (9, 1), (0, 0)], 13, 4, True),
+        (2, 1, 32, 12, [(1, 1)], None, 4, False),  # a partial rotation, and splits with nothing to read
+        (2, 2, 24, 12, [(0, 37), (0, 17), (5, 1), (0, 0)], None, 1, False),  # prompts in their bucket
+        (6, 2, 16, 6, [(33, 1), (3, 1), (30, 19), (0, 4)], 11, 1, True),  # chunks beside decoding rows
+        (7, 1, 32, 16, [(50, 3)], 40, 4, False),  # drafts
+        (2, 1, 16, 8, [(1, 2)], None, 8, False),
     ],
 )
-def test_attention_over_a_span(dtype, heads, kv_heads, size, pairs, slot, count, width, pads, window, parts, normed):
-    batch, end, seen = len(pads), slot + count, window or 99
-    qkv, angles = rand(dtype, batch, width, heads + 2 * kv_heads, size), rand(torch.float32, batch, width, 1, pairs)
-    keys, values = rand(dtype, 2, batch, kv_heads, 80, size)
+def test_paged_attention(dtype, num_heads, kv_heads, size, pairs, spans, window, splits, normed):
+    counts = [count for _, count in spans]
+    tokens = sum(counts) + 2
+    qkv, angles = rand(dtype, tokens, num_heads + 2 * kv_heads, size), rand(torch.float32, tokens, 1, pairs)
     norms = (Norm(rand(dtype, size), 0.1), Norm(rand(dtype, size), 0.1)) if normed else None
-    for row, pad in enumerate(pads):
-        for buffer in (keys, values):
-            buffer[row, :, : max(pad, slot + 1 - seen)] = buffer[row, :, slot:] = torch.nan
 
     def rotate(x):
         cos, sin, low, high = angles.cos(), angles.sin(), x[..., :pairs], x[..., pairs : 2 * pairs]
         return torch.cat([low * cos - high * sin, high * cos + low * sin, x[..., 2 * pairs :]], -1)
 
-    query, key, value = qkv.double().split([heads, kv_heads, kv_heads], 2)
+    query, key, value = qkv.double().split([num_heads, kv_heads, kv_heads], 1)
     query, key = (rotate(rms(x, norms[i]) if normed else x) for i, x in enumerate((query, key)))
-    query, key, value = (x[:, :count].transpose(1, 2) for x in (query, key, value))
-    held = [torch.cat([old[:, :, :slot].double().nan_to_num(), new], 2) for old, new in ((keys, key), (values, value))]
-    at, t = torch.arange(slot, end, device=DEVICE)[:, None], torch.arange(end, device=DEVICE)
-    left = torch.tensor(pads, device=DEVICE)
-    mask = (t <= at) & (t > at - seen) & (t >= left[:, None, None, None])
-    want = F.scaled_dot_product_attention(query, *held, mask, scale=0.4, enable_gqa=True).transpose(1, 2).flatten(2)
+    cache = qkv.new_full((2, 30, kv_heads, PAGE, size), torch.nan)  # Reading anything but live entries spoils all.
+    want_cache, want = cache.double(), []
+    free, tables, table_start, start = random.Random(0).sample(range(1, 30), 29), [0], [], 0
+    for past, count in spans:
+        table_start.append(len(tables) if count else 0)
+        table = [free.pop() for _ in range(math.ceil((past + count) / PAGE))]
+        tables += table
+        old, new = rand(dtype, 2, past, kv_heads, size), slice(start, start + count)
+        held = torch.cat([old.double(), torch.stack([key[new], value[new]])], 1)
+        for t in range(max(0, past + 1 - (window or 99)), past + count):
+            want_cache[:, table[t // PAGE], :, t % PAGE] = held[:, t]
+            if t < past:
+                cache[:, table[t // PAGE], :, t % PAGE] = old[:, t]
+        at, t = torch.arange(past, past + count, device=DEVICE)[:, None], torch.arange(past + count, device=DEVICE)
+        if count:
+            mask = (t <= at) & (t > at - (window or 99))
+            found = F.scaled_dot_product_attention(
+                query[new].transpose(0, 1), *held.transpose(1, 2), mask, scale=0.4, enable_gqa=True
+            )
+            want.append(found.transpose(0, 1).flatten(1))
+        start += count
 
-    out = qkv.new_full((batch, width, heads * size), torch.nan)
-    attend_span(
-        qkv.view(batch * width, -1), torch.cat([angles.cos(), angles.sin()], 2).flatten(0, 1), keys, values,
-        torch.tensor([slot], device=DEVICE), left, torch.tensor([count], device=DEVICE), out.flatten(0, 1),
-        Split(parts, 16, warps=4, depth=2, queries=32), scale=0.4, overlap=OVERLAP, window=window, norms=norms,
-    )  # fmt: skip
-    real = left[:, None] <= at.T
-    found = [out[:, :count][real], keys[:, :, slot:end], values[:, :, slot:end]]
-    assert relative_error(found, [want[real], key, value]) < TOLERANCE[dtype]
-    assert out.isfinite().all() and keys[:, :, end:].isnan().all()
+    pages = Pages(addresses(*cache), ints(tables), ints(table_start), ints(list(map(sum, spans))), PAGE)
+    out = qkv.new_full((tokens, num_heads * size), torch.nan)
+    heads, split = Heads(num_heads, kv_heads, size, 0.4, window, norms), Split(splits, 16, 4, 2, block_m=32)
+    arguments = qkv.flatten(1), torch.cat([angles.cos(), angles.sin()], 1), pages, heads, out, split
+    decodes = next((index for index, count in enumerate(counts) if count > 1), len(spans))
+    counters = ints([0] * len(spans) * kv_heads)
+    if decodes:
+        decode_attention(*arguments, num_seqs=decodes, arrived=counters, pdl=PDL)
+    if decodes < len(spans):
+        starts = ints([0, *counts]).cumsum(0, dtype=torch.int32)
+        varlen_attention(*arguments, query_start=starts, sequences=range(decodes, len(spans)), max_query_len=48, pdl=PDL)
+    found = [out[:start], cache.nan_to_num()]
+    assert relative_error(found, [torch.cat(want), want_cache.nan_to_num()]) < TOLERANCE[dtype]
+    assert torch.equal(cache.isnan(), want_cache.isnan()) and not counters.any()
+
+
+def test_append_and_gather(dtype):
+    pools, new = [rand(dtype, 4, 2, PAGE, size) for size in (24, 8)], [rand(dtype, 3, 2, 1, size) for size in (24, 8)]
+    slots = torch.tensor([[0] * 3 + list(range(48, 64)) + [16], [0] * 18 + [32, 33], [0] * 20], device=DEVICE)
+    want_pools = [pool.clone() for pool in pools]
+    found = append_and_gather(*new, addresses(*pools), slots, PAGE)
+    for got, pool, want_pool, entries in zip(found, pools, want_pools, new, strict=True):
+        want_pool[1, :, 0], want_pool[2, :, 1] = entries[:2, :, 0]  # The third row only pads the batch.
+        old = want_pool[slots[:, :-1] // PAGE, :, slots[:, :-1] % PAGE].transpose(1, 2)
+        assert torch.equal(got, torch.cat([old, entries], 2)) and torch.equal(pool, want_pool)
 
 
 def test_embed(dtype):
-    table, frequencies = rand(dtype, 11, 40), torch.rand(6, device=DEVICE)
-    tokens, pads = torch.tensor([[10], [0], [11]], device=DEVICE), torch.tensor([0, 7, 2], device=DEVICE)
-    hidden, rotation = embed(tokens, table, torch.tensor([3000], device=DEVICE), pads, frequencies, 1.2)
-    angles = (3000 - pads)[:, None] * frequencies
+    table, short, long = rand(dtype, 11, 40), torch.rand(6, device=DEVICE), torch.rand(6, device=DEVICE)
+    positions = ints([3000, 7, 2])
+    hidden, rotation = embed(ints([10, 0, 11]), table, positions, ints([3001, 50, 51]), Rope(short, 1.2, long, 50))
+    angles = positions[:, None] * torch.stack([long, short, long])
     assert torch.equal(hidden, torch.stack([table[10], table[0], torch.zeros_like(table[0])]))
     assert relative_error([rotation], [1.2 * torch.stack([angles.cos(), angles.sin()], 1)]) < 1e-5
+
+
+def test_the_last_norm_picks_its_rows(dtype):
+    x, parts, norm = rand(dtype, 5, 40), rand(torch.float32, 5, 2, 40), Norm(rand(dtype, 40), 0.1)
+    before, out = x.clone(), x.new_empty(3, 40)
+    rms_norm(x, norm, pdl=PDL, plus=parts, rows=ints([4, 0, 4]), out=out)
+    assert relative_error([out], [rms(x.double() + parts.sum(1), norm)[[4, 0, 4]]]) < TOLERANCE[dtype]
+    assert torch.equal(x, before)

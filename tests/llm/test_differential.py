@@ -61,7 +61,7 @@ def compare(name, backend, seed, count, longest):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_eager(name, monkeypatch):
-    monkeypatch.setattr("hotlap.llm.generate.RUNS_AHEAD_ON", ("cuda", "cpu"))
+    monkeypatch.setattr("hotlap.engine.engine.RUNS_AHEAD_ON", ("cuda", "cpu"))
     compare(name, "eager", 0, count=25, longest=20)
 
 

@@ -183,6 +183,6 @@ def test_an_adapter_that_is_loaded_after_tuning_is_verified_and_fast(monkeypatch
     torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
     assert calls(model) == (2, 0), reasons(model)
 
-    monkeypatch.setattr("hotlap.llm.architectures.active_adapter", lambda layer: None)  # a planted bug
+    monkeypatch.setattr("hotlap.models.reader.active_adapter", lambda layer: None)  # a planted bug
     torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
     assert calls(model) == (3, 1) and "allowed" in reasons(model)

@@ -10,7 +10,7 @@ from peft import PromptTuningConfig, get_peft_model
 from transformers import DynamicCache, GenerationConfig, StaticCache
 
 import hotlap
-from hotlap.llm import compat
+from hotlap.hf import compat
 from tests.models import DEVICE, Collector, calls, prompts, reasons, tiny
 
 BACKEND = "fused" if DEVICE == "cuda" else "eager"
@@ -40,7 +40,7 @@ def test_rows_end_at_their_own_eos(model, stock):
 
 
 def test_lengths_and_batch_sizes_change_in_any_order_and_the_cache_grows(model, stock, monkeypatch):
-    monkeypatch.setattr("hotlap.llm.decoders.HEADROOM_BYTES", 0)
+    monkeypatch.setattr("hotlap.engine.scheduler.LOOKAHEAD_BYTES", 0)
     shapes = [((3,), 4), ((1, 1), 1), ((2,), 530), ((300, 2, 9), 3), ((1,), 5), ((250,), 7)]
     for lengths, new in shapes:
         assert same(model, stock, **prompts(*lengths), max_new_tokens=new)
@@ -251,7 +251,7 @@ def test_a_huge_length_limit_costs_nothing(model, stock):
 
 
 def test_a_callback_may_wait_for_another_threads_call(model, monkeypatch):
-    monkeypatch.setattr("hotlap.llm.generate.STALL_SECONDS", 0.05)
+    monkeypatch.setattr("hotlap.llm.routing.STALL_SECONDS", 0.05)
 
     def waiting(ids, scores):
         pool.submit(model.generate, **prompts(2), max_new_tokens=1).result(timeout=60)

@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import hotlap
 from hotlap.backends.capture import _side_stream, capture
-from hotlap.llm.mode import inference
-from hotlap.llm.stock import DECODE, PREFILL, Transcript
+from hotlap.engine.mode import inference
+from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun
 from tests.models import calls, candidates, prompts, sharpen, tiny, winners
 
 pytestmark = pytest.mark.gpu
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def _no_search(monkeypatch):
-    monkeypatch.setattr("hotlap.llm.fused_search.SMALLEST_LAYER", 2**62)
+    monkeypatch.setattr("hotlap.llm.kernel_search.SMALLEST_LAYER", 2**62)
 
 
 def shaped(name, dtype):
@@ -52,7 +52,7 @@ def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize
     model = shaped(name, dtype)
     cases = [(1, [0], 24), (250, [0], 24), (2030, [0], 40), (300, [0, 299, 17, 150, 0], 24), (90, range(0, 80, 2), 8)]
     with inference(model.device):
-        transcripts = [Transcript.take(model, length, list(pads), steps) for length, pads, steps in cases]
+        transcripts = [ReferenceRun.take(model, length, list(pads), steps) for length, pads, steps in cases]
     plan = hotlap.tune(model, strategy="fused", quantize=quantize).generate.plan
     assert candidates(model)["fused"]["cuda_graph"] and winners(model) == ["fused", "fused"]
     for stock in transcripts:
@@ -74,12 +74,12 @@ def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize
 
 
 def test_a_second_tuning_searches_nothing_but_verifies(monkeypatch):
-    monkeypatch.setattr("hotlap.llm.earlier.CLEAR_WIN", 1.0)
-    monkeypatch.setattr("hotlap.llm.fused_search.SMALLEST_LAYER", 0)
+    monkeypatch.setattr("hotlap.llm.tuning_cache.CLEAR_WIN", 1.0)
+    monkeypatch.setattr("hotlap.llm.kernel_search.SMALLEST_LAYER", 0)
     model = hotlap.tune(shaped("qwen3-0.6b", torch.bfloat16), backends=["fused"], batch_sizes=[1])
     searched = model.generate.plan.step.runner.searched
     monkeypatch.delattr("hotlap.llm.tune.search")
-    monkeypatch.delattr("hotlap.llm.fused_search.fastest")
+    monkeypatch.delattr("hotlap.llm.kernel_search.fastest")
     hotlap.tune(model, backends=["fused"], batch_sizes=[1])
     assert list(searched) == [1] and model.generate.plan.step.runner.searched == searched
     assert "verified again" in str(hotlap.report(model))

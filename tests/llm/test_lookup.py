@@ -8,7 +8,7 @@ from transformers import DynamicCache
 
 import hotlap
 from hotlap.llm import compat, fused
-from hotlap.llm.lookup import Ngrams
+from hotlap.engine.speculation import Ngrams
 from tests.models import DEVICE, Collector, calls, logits_of, prompts, reasons, tiny
 
 
@@ -42,7 +42,7 @@ def test_the_logits_are_those_of_plain_steps(name, backend, quantize):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_processors_stops_streamers_and_caches_see_only_accepted_tokens(seed, monkeypatch):
-    monkeypatch.setattr("hotlap.llm.decoders.HEADROOM_BYTES", 0)
+    monkeypatch.setattr("hotlap.engine.scheduler.LOOKAHEAD_BYTES", 0)
     model = hotlap.tune(few_words("mistral", seed=seed), backends=["eager"], batch_sizes=[1])
     options = {"max_new_tokens": 300, "min_new_tokens": 50 * seed, "eos_token_id": 4, "repetition_penalty": 1.3}
 

@@ -10,8 +10,8 @@ from hotlap.files import cache_folder
 from hotlap.kernels.search import fastest
 from hotlap.llm import fused, fused_search
 from hotlap.llm.fused import FusedStep, weights_and_card
-from hotlap.llm.mode import inference
-from hotlap.llm.stock import layout_of
+from hotlap.engine.mode import inference
+from hotlap.llm.reference_run import layout_of
 from tests.models import DEVICE, candidates, tiny, winners
 
 
@@ -50,7 +50,7 @@ def test_searched_settings_are_recalled_unless_their_file_is_damaged(monkeypatch
 
 @pytest.fixture
 def remembered(monkeypatch):
-    monkeypatch.setattr("hotlap.llm.earlier.CLEAR_WIN", 0.0)
+    monkeypatch.setattr("hotlap.llm.tuning_cache.CLEAR_WIN", 0.0)
 
     def tune(**options):
         return hotlap.tune(tiny(num_hidden_layers=1), **{"strategy": "fused", "batch_sizes": [1]} | options)

@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 import hotlap
 from hotlap.bench.meters import compilations
-from hotlap.llm import compat
-from hotlap.llm.stock import phase_of
+from hotlap.hf import compat
+from hotlap.llm.reference_run import phase_of
 from tests.models import DEVICE, calls, candidates, decode_graph, prompts, reasons, tiny
 
 
@@ -52,7 +52,7 @@ def test_other_caches_are_tuned_with_eager(cache):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["inductor", pytest.param("fused", marks=pytest.mark.gpu)])
 def test_new_lengths_and_the_window_never_recompile(backend, monkeypatch):
-    monkeypatch.setattr("hotlap.llm.decoders.HEADROOM_BYTES", 0)
+    monkeypatch.setattr("hotlap.engine.scheduler.LOOKAHEAD_BYTES", 0)
     model, stock = hotlap.tune(tiny("phi3", sliding_window=300), strategy=backend), tiny("phi3", sliding_window=300)
     with compilations() as compiled:
         for lengths, new in [((1,), 3), ((2,), 530), ((255,), 3), ((400,), 9), ((1, 1), 2), ((290, 5), 20)]:

@@ -9,10 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
-from hotlap.kernels.eight_bits import FORMATS, widen
+from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.norm import Norm, rms_norm
-from hotlap.kernels.overlap import wait_for_inputs
+from hotlap.kernels.pdl import wait_for_inputs
 
 
 class Projection(NamedTuple):
@@ -28,9 +28,9 @@ class Tile:
 
     rows: int
     columns: int
-    warps: int
-    depth: int  # tiles in flight
-    parts: int = 1  # programs among which the matrix kernel shares a residual layer's columns
+    num_warps: int
+    num_stages: int  # tiles in flight
+    split_k: int = 1  # programs among which the matrix kernel shares a residual layer's columns
 
 
 @triton.jit
@@ -88,8 +88,8 @@ def _gemv(
     X, GAIN, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, eps,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
     BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
@@ -98,7 +98,7 @@ def _gemv(
     at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column
 
     tiles, up_tiles = (), ()
-    for i in tl.static_range(DEPTH):
+    for i in tl.static_range(STAGES):
         tiles += (_load_weights(weight + at, column, i * COLUMNS, K, COLUMNS),)
         if GATED:
             up_tiles += (_load_weights(W1 + at, column, i * COLUMNS, K, COLUMNS),)
@@ -106,25 +106,25 @@ def _gemv(
     bias = _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)
     up_scale = _row_values(S1, row, rows, GATED and FORMAT != "", 1.0)
     up_bias = _row_values(B1, row, rows, GATED and BIAS, 0.0)
-    wait_for_inputs(OVERLAP)
+    wait_for_inputs(PDL)
 
     residual = _row_values(Y + offset, row, rows, RESIDUAL, 0.0)
     total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
     up_total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
     squares = tl.zeros((1, COLUMNS // 8), tl.float32)
     for i in tl.static_range((K + COLUMNS - 1) // COLUMNS):
-        if (i + DEPTH) * COLUMNS < K:
-            tiles += (_load_weights(weight + at, column, (i + DEPTH) * COLUMNS, K, COLUMNS),)
+        if (i + STAGES) * COLUMNS < K:
+            tiles += (_load_weights(weight + at, column, (i + STAGES) * COLUMNS, K, COLUMNS),)
             if GATED:
-                up_tiles += (_load_weights(W1 + at, column, (i + DEPTH) * COLUMNS, K, COLUMNS),)
+                up_tiles += (_load_weights(W1 + at, column, (i + STAGES) * COLUMNS, K, COLUMNS),)
         k = i * COLUMNS + column
         x = tl.load(X + k, k < K, 0.0).to(tl.float32)
         if GAIN is not None:
             squares += _sum_eights(x * x)
             x *= tl.load(GAIN + k, k < K, 0.0).to(tl.float32)
-        total += _sum_eights(widen(tiles[i], FORMAT) * x)
+        total += _sum_eights(dequantize(tiles[i], FORMAT) * x)
         if GATED:
-            up_total += _sum_eights(widen(up_tiles[i], FORMAT) * x)
+            up_total += _sum_eights(dequantize(up_tiles[i], FORMAT) * x)
 
     # The norm's scale is the same for every column, so it can wait until the sums are done.
     scale = 1.0
@@ -148,7 +148,7 @@ def _gemv(
 def _load_operand(pointers, inside, like, FORMAT: tl.constexpr):
     tile = tl.load(pointers, inside[None, :], 0, eviction_policy="evict_first")
     if FORMAT != "":
-        tile = widen(tile, FORMAT)
+        tile = dequantize(tile, FORMAT)
     return tile.to(like.dtype)
 
 
@@ -156,25 +156,25 @@ def _load_operand(pointers, inside, like, FORMAT: tl.constexpr):
 def _gemm(
     X, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, batch,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, PARTS: tl.constexpr,
+    BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, SPLIT_K: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
     sample = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
-    SHARE: tl.constexpr = (K + PARTS * COLUMNS - 1) // (PARTS * COLUMNS) * COLUMNS
+    SHARE: tl.constexpr = (K + SPLIT_K * COLUMNS - 1) // (SPLIT_K * COLUMNS) * COLUMNS
     part = tl.program_id(2)
     column = part * SHARE + tl.arange(0, COLUMNS)
     at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column[None, :]
     inputs = X + sample[None, :] * K + column[:, None]
 
-    wait_for_inputs(OVERLAP)
+    wait_for_inputs(PDL)
 
     y = tl.zeros((ROWS, BATCH), tl.float32)
     up = tl.zeros((ROWS, BATCH), tl.float32)
     for start in range(0, SHARE, COLUMNS):
-        inside = (start + column < K) | (SHARE * PARTS == K)
+        inside = (start + column < K) | (SHARE * SPLIT_K == K)
         x = tl.load(inputs + start, inside[:, None] & (sample < batch)[None, :], 0.0)
         y = tl.dot(_load_operand(weight + at + start, inside, x, FORMAT), x, y, input_precision="ieee")
         if GATED:
@@ -193,7 +193,7 @@ def _gemm(
         if EXTRA is not None:
             up += tl.load(EXTRA + line * 2 + N0 + place, wanted)
         y *= tl.sigmoid(y) * up
-    tl.store(Y + line * PARTS + part * (N0 + N1 + N2) + place, y, wanted)
+    tl.store(Y + line * SPLIT_K + part * (N0 + N1 + N2) + place, y, wanted)
 
 
 def batch_block(batch: int) -> int:
@@ -201,13 +201,13 @@ def batch_block(batch: int) -> int:
     return min(max(16, triton.next_power_of_2(batch)), 64)
 
 
-def linear(
+def fused_linear(
     x: torch.Tensor,
     projections: Sequence[Projection],
     out: torch.Tensor,
     tile: Tile,
     *,
-    overlap: bool,
+    pdl: bool,
     norm: Norm | None = None,
     gated: bool = False,
     residual: bool = False,
@@ -223,9 +223,9 @@ def linear(
     """
     batch, inputs = x.shape
     if batch > 1 and norm is not None:
-        x, norm, plus = rms_norm(x, norm, overlap=overlap, plus=plus), None, None
+        x, norm, plus = rms_norm(x, norm, pdl=pdl, plus=plus), None, None
     assert plus is None and not (gated and residual)
-    extra = _adapted(x, projections, norm, overlap)
+    extra = _adapted(x, projections, norm, pdl)
 
     parts = 2 if gated and len(projections) == 1 else 1
     weights = [part for one in projections for part in one.weight.chunk(parts)]
@@ -246,29 +246,27 @@ def linear(
     settings = {
         **dict(zip(("N0", "N1", "N2"), [*sizes, 0, 0], strict=False)),
         "K": inputs, "BIAS": bool(biases), "FORMAT": kind, "GATED": gated,
-        "ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.warps, "OVERLAP": overlap, "launch_pdl": overlap,
+        "ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.num_warps, "PDL": pdl, "launch_pdl": pdl,
     }  # fmt: skip
     if batch == 1:
         gain, eps = norm or (None, 0.0)
-        depth = min(tile.depth, triton.cdiv(inputs, columns))
-        _gemv[(blocks,)](x, gain, *pointers, out, eps, DEPTH=depth, RESIDUAL=residual, **settings)
+        stages = min(tile.num_stages, triton.cdiv(inputs, columns))
+        _gemv[(blocks,)](x, gain, *pointers, out, eps, STAGES=stages, RESIDUAL=residual, **settings)
         return None
-    block, shares = batch_block(batch), tile.parts if residual else 1
+    block, shares = batch_block(batch), tile.split_k if residual else 1
     result = out.new_empty(batch, shares, sum(sizes), dtype=torch.float32) if residual else out
-    settings |= {"BATCH": block, "PARTS": shares, "num_stages": tile.depth}
+    settings |= {"BATCH": block, "SPLIT_K": shares, "num_stages": tile.num_stages}
     _gemm[blocks, triton.cdiv(batch, block), shares](x, *pointers, result, batch, **settings)
     return result if residual else None
 
 
-def _adapted(
-    x: torch.Tensor, projections: Sequence[Projection], norm: Norm | None, overlap: bool
-) -> torch.Tensor | None:
+def _adapted(x: torch.Tensor, projections: Sequence[Projection], norm: Norm | None, pdl: bool) -> torch.Tensor | None:
     """What the adapters add to the projections' outputs."""
     *firsts, width = itertools.accumulate((len(one.weight) for one in projections), initial=0)
     adapters = [(first, one.adapter) for first, one in zip(firsts, projections, strict=True) if one.adapter]
     if not adapters:
         return None
     low = x.new_empty(len(x), sum(len(adapter.down) for _, adapter in adapters), dtype=torch.float32)
-    tile = Tile(1, 1024, warps=4, depth=4) if len(x) == 1 else Tile(16, 64, warps=4, depth=4)
-    linear(x, [Projection(adapter.down) for _, adapter in adapters], low, tile, overlap=overlap, norm=norm)
-    return expand(low, adapters, width, overlap=overlap)
+    tile = Tile(1, 1024, num_warps=4, num_stages=4) if len(x) == 1 else Tile(16, 64, num_warps=4, num_stages=4)
+    fused_linear(x, [Projection(adapter.down) for _, adapter in adapters], low, tile, pdl=pdl, norm=norm)
+    return expand(low, adapters, width, pdl=pdl)

@@ -17,17 +17,21 @@ def first_of(options: Options) -> Settings:
     return {role: listed[0] for role, listed in options.items()}
 
 
-def compile_all(launches: Sequence[tuple[Callable[[Settings], object], Options]]) -> None:
-    """Launch every option once, from several threads. Triton's compiler leaves Python's lock for much of its work."""
+def each_option(options: Options) -> list[Settings]:
+    """As few settings as it takes to have every option in one of them."""
+    count = max(map(len, options.values()))
+    return [{role: listed[min(index, len(listed) - 1)] for role, listed in options.items()} for index in range(count)]
 
-    def attempt(launch: Callable[[Settings], object], options: Options, index: int) -> None:
+
+def run_in_threads(launches: Sequence[Callable[[], object]]) -> None:
+    """To compile their kernels side by side: Triton's compiler leaves Python's lock for much of its work."""
+
+    def attempt(launch: Callable[[], object]) -> None:
         with contextlib.suppress(OutOfResources):
-            launch({role: listed[min(index, len(listed) - 1)] for role, listed in options.items()})
+            launch()
 
-    jobs = [(launch, options, i) for launch, options in launches for i in range(max(map(len, options.values())))]
     with ThreadPoolExecutor() as pool:
-        for future in [pool.submit(attempt, *job) for job in jobs]:
-            future.result()
+        list(pool.map(attempt, launches))
 
 
 def fastest(options: Options, seconds: Callable[[Settings], float]) -> Settings:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import triton
 
-from hotlap.kernels.attention import Split
 from hotlap.kernels.linear import Tile, batch_block
+from hotlap.kernels.paged import Heads, Split
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -15,7 +15,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 Settings = dict[str, Any]  # a `Tile` or a `Split` for each role
 Options = dict[str, list[Any]]
 
-# Rows, columns, warps, depth and parts, by role. They lead in benchmarks/kernel_search.py on an H100.
+# Rows, columns, warps, stages and split-K parts, by role. They lead in benchmarks/kernel_search.py on an H100.
 _VECTOR = {
     "qkv": [(2, 1024, 4, 1), (4, 1024, 4, 2), (4, 1024, 4, 1)],
     "out": [(4, 1024, 4, 2), (4, 1024, 4, 4), (8, 1024, 4, 1)],
@@ -51,14 +51,14 @@ class Card:
         return cls(capability, found.multi_processor_count, found.shared_memory_per_block_optin, found.name)
 
     @property
-    def overlap(self) -> bool:
+    def pdl(self) -> bool:
         return self.capability >= 90
 
 
 def tiles_for(card: Card, batch: int, role: str, weight: torch.Tensor, dtype: torch.dtype) -> list[Tile]:
-    """`dtype` is that of the inputs, which a weight of bytes is widened to."""
+    """`dtype` is that of the inputs, which a weight of bytes is dequantised to."""
     if INTERPRETED:  # It runs one program at a time, so few large ones are best.
-        return [Tile(64, 64, warps=4, depth=1, parts=2), Tile(64, 32, warps=4, depth=2)]
+        return [Tile(64, 64, num_warps=4, num_stages=1, split_k=2), Tile(64, 32, num_warps=4, num_stages=2)]
     if batch == 1:
         return [Tile(*shape) for shape in (_BYTE_VECTOR if weight.element_size() == 1 else _VECTOR)[role]]
     tiles, shapes = [], _MATRIX[role]
@@ -67,38 +67,39 @@ def tiles_for(card: Card, batch: int, role: str, weight: torch.Tensor, dtype: to
     for shape in shapes:
         tile = Tile(*shape)
         column_bytes = ((2 if role == "gate_up" else 1) * tile.rows + batch_block(batch)) * dtype.itemsize
-        while column_bytes * tile.columns * tile.depth > card.shared_memory:
+        while column_bytes * tile.columns * tile.num_stages > card.shared_memory:
             tile = replace(tile, columns=tile.columns // 2)
         tiles.append(tile)
     return list(dict.fromkeys(tiles))
 
 
-def splits_for(card: Card, batch: int, heads: torch.Tensor) -> list[Split]:
-    """For one new token per row. `heads` is a cache's keys."""
+def splits_for(card: Card, batch: int, heads: Heads, dtype: torch.dtype) -> list[Split]:
+    """For one new token per row."""
     if INTERPRETED:
-        return [Split(parts=2 if batch == 1 else 1, tokens=32, warps=4, depth=1)]
-    parts, tokens = _parts(card, batch * heads.shape[1]), _tokens(heads)
-    shapes = [(parts, 4, 1 if 1 < parts < 16 else 2), (2 * parts, 4 if batch > 1 else 2, 2), (parts, 2, 2)]
-    return [Split(count, tokens, warps, depth) for count, warps, depth in shapes]
+        return [Split(num_splits=2 if batch == 1 else 1, block_n=32, num_warps=4, num_stages=1)]
+    splits = _num_splits(card, batch * heads.kv_heads)
+    shapes = [(splits, 4, 1 if 1 < splits < 16 else 3), (2 * splits, 4 if batch > 1 else 2, 2), (splits, 2, 2)]
+    return [Split(count, _block_n(heads, dtype), warps, stages) for count, warps, stages in shapes]
 
 
-def split_for_drafts(card: Card, heads: torch.Tensor) -> Split:
+def split_for_drafts(card: Card, heads: Heads, dtype: torch.dtype) -> Split:
+    """For a few new tokens of one sequence."""
     if INTERPRETED:
-        return Split(parts=2, tokens=32, warps=4, depth=1)
-    return Split(_parts(card, heads.shape[1]), _tokens(heads), warps=4, depth=2)
+        return Split(num_splits=2, block_n=32, num_warps=4, num_stages=1)
+    return Split(_num_splits(card, heads.kv_heads), _block_n(heads, dtype), num_warps=4, num_stages=2)
 
 
-def split_for_prompts(card: Card, heads: torch.Tensor) -> Split:
+def split_for_prompts(card: Card, heads: Heads, dtype: torch.dtype) -> Split:
     if INTERPRETED:
-        return Split(parts=1, tokens=64, warps=4, depth=1, queries=64)
-    if _tokens(heads) < 64 or heads.element_size() > 2:
-        return Split(parts=1, tokens=16, warps=4, depth=2, queries=32)
-    return Split(parts=1, tokens=64, warps=4, depth=3 if card.shared_memory > 2**17 else 2, queries=64)
+        return Split(num_splits=1, block_n=64, num_warps=4, num_stages=1, block_m=64)
+    if _block_n(heads, dtype) < 64 or dtype.itemsize > 2:
+        return Split(num_splits=1, block_n=16, num_warps=4, num_stages=2, block_m=32)
+    return Split(num_splits=1, block_n=64, num_warps=4, num_stages=3 if card.shared_memory > 2**17 else 2, block_m=64)
 
 
-def _parts(card: Card, heads: int) -> int:
+def _num_splits(card: Card, heads: int) -> int:
     return min(16, triton.next_power_of_2(max(1, 2 * card.processors // heads) + 1) // 2)
 
 
-def _tokens(heads: torch.Tensor) -> int:
-    return 64 if heads.shape[3] * heads.element_size() <= 256 else 16
+def _block_n(heads: Heads, dtype: torch.dtype) -> int:
+    return 64 if heads.head_dim * dtype.itemsize <= 256 else 16

@@ -1,59 +1,91 @@
-"""The backends that can build a language model's prefill and decode step."""
+"""The backends that can build a language model's runner."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
-from hotlap.backends import Backend, Runner
-from hotlap.backends.dynamo import compile_forward
-from hotlap.backends.eager import Eager
-from hotlap.backends.inductor import with_inductor
+from hotlap.backends.layerwise import compile_by_layer
+from hotlap.engine.kv_cache import CacheSpec
+from hotlap.engine.runner import ModelRunner
 from hotlap.errors import HotlapError, Unsupported
-from hotlap.graphs.graph import Graph
-from hotlap.llm.steps import CompiledStep, Prefill
-
-PREFILL_BACKENDS = ("eager", "fused")  # those that need no compilation per length
+from hotlap.hf.compiled_runner import CompiledRunner
+from hotlap.hf.forward_runner import ForwardRunner
 
 
-class Fused:
-    name = "fused"
+@dataclass(eq=False)
+class Source:
+    """What a runner is built from: the model itself, or its quantised twin."""
+
+    model: Any
+    spec: CacheSpec
+    may_pad: bool  # whether padding on the left leaves the model's results as they are
+    decode_rows: int  # the most that its runner decodes at once; 0 if it only reads prompts
+    runners: dict[str, ModelRunner] = field(default_factory=dict)
+
+
+class LanguageBackend:
+    name: str
     slow_to_build = False
+    prefills = True  # It needs no compilation per length.
+
+    def build(self, module: Any, graph: object = None) -> ModelRunner:
+        """Prefill and decoding get the same runner from the same source, so that they can share a batch."""
+        if self.name not in module.runners:
+            module.runners[self.name] = self.runner_for(module)
+        return module.runners[self.name]  # type: ignore[no-any-return]
+
+    def runner_for(self, source: Source) -> ModelRunner:
+        raise NotImplementedError
+
+    def search_at(self, batch_sizes: Sequence[int]) -> None:
+        """Let the next build spend time on the best settings for these sizes, if it has any."""
+
+
+class Eager(LanguageBackend):
+    name = "eager"
+
+    def runner_for(self, source: Source) -> ModelRunner:
+        return ForwardRunner(source.model, source.spec, source.may_pad)
+
+
+class Fused(LanguageBackend):
+    name = "fused"
 
     def __init__(self, asked_for: bool) -> None:
         self.asked_for = asked_for
-        self.to_search: list[int] = []  # the batch sizes whose kernel settings the next step is searched for
+        self.to_search: Sequence[int] = ()
 
-    def build(self, module: Any, graph: Graph) -> Runner:
-        model = module.call.model
-        if model.device.type != "cuda" and not self.asked_for:  # By name, it also runs in Triton's interpreter.
+    def search_at(self, batch_sizes: Sequence[int]) -> None:
+        self.to_search = batch_sizes
+
+    def runner_for(self, source: Source) -> ModelRunner:
+        if source.model.device.type != "cuda" and not self.asked_for:  # By name, it also runs in Triton's interpreter.
             raise Unsupported("it needs an NVIDIA GPU")
         if find_spec("triton") is None:
             raise Unsupported("it needs Triton: pip install triton")
-        from hotlap.llm.fused import FusedStep, weights_and_card
-        from hotlap.llm.fused_prefill import FusedPrefill
-        from hotlap.llm.fused_search import recall_settings, search_settings
+        from hotlap.llm.kernel_search import fused_runner, prepare_kernels
 
-        if isinstance(module, Prefill):
-            return FusedPrefill(*weights_and_card(model), model.model.rotary_emb)
-        step = FusedStep(*weights_and_card(model))
-        recall_settings(step, module.layout)
-        if model.device.type == "cuda":
-            search_settings(step, module.layout, self.to_search)
-        self.to_search = []
-        return step
+        runner = fused_runner(source.model, source.spec)
+        if source.model.device.type == "cuda":
+            prepare_kernels(runner, source.spec, source.decode_rows, self.to_search if source.decode_rows else ())
+        if source.decode_rows:
+            self.to_search = ()
+        return runner
 
 
-class Inductor:
+class Inductor(LanguageBackend):
     name = "inductor"
     slow_to_build = True
+    prefills = False
 
-    def build(self, module: Any, graph: Graph) -> Runner:
-        return CompiledStep(compile_forward(module, with_inductor))
+    def runner_for(self, source: Source) -> ModelRunner:
+        return CompiledRunner(source.model, source.spec, source.may_pad, compile_by_layer)
 
 
-def step_backends(names: Sequence[object] | None) -> list[Backend]:
+def step_backends(names: Sequence[object] | None) -> list[LanguageBackend]:
     """Eager, which is always there to compare with, and then the named ones or all."""
-    known: dict[object, Backend] = {"eager": Eager(), "fused": Fused(names is not None), "inductor": Inductor()}
+    known: dict[object, LanguageBackend] = {"eager": Eager(), "fused": Fused(names is not None), "inductor": Inductor()}
     for name in names or ():
         if not isinstance(name, str) or name not in known:
             raise HotlapError(f"unknown backend {name!r} for a language model: choose from eager, fused, inductor")

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import GenerationMixin
 
 from hotlap.errors import Unsupported
-from hotlap.llm import compat
+from hotlap.hf import compat
 from hotlap.modules.dicts import watch_dicts
 from hotlap.tuning.attach import is_replaced
 from hotlap.tuning.hooks import GLOBAL_HOOKS, has_global_hooks, has_user_hooks
@@ -22,7 +22,6 @@ class Condition:
     verified: Hashable  # If this changes, the tuning no longer applies.
     adapters: Hashable  # If this changes, the winner has to be verified again.
     bound: Hashable  # If this changes, steps that hold on to addresses and constants have to be built again.
-    buffers: Hashable  # The same, but only for a compiled step. A long rope replaces its frequencies in every call.
 
 
 class Glance:
@@ -67,7 +66,6 @@ def examine(model: Any, *, tuned: bool = False) -> Condition:
     kinds: tuple[list[type], ...] = ([], [])
     formats: tuple[set[tuple[torch.device, torch.dtype]], ...] = (set(), set())
     bound: list[Hashable] = [getattr(model.config, "sliding_window", None)]
-    buffers: list[int] = []
     stack = [(model, False)]
     while stack:  # This is several times faster than `modules()`.
         module, added = stack.pop()
@@ -83,11 +81,12 @@ def examine(model: Any, *, tuned: bool = False) -> Condition:
             if weight is not None:
                 formats[added].add((weight.device, weight.dtype))
                 bound.append((weight.data_ptr(), weight.shape))
-        buffers += [buffer.data_ptr() for buffer in module._buffers.values() if buffer is not None]
+        if not compat.replaces_its_frequencies(module):
+            bound += [buffer.data_ptr() for buffer in module._buffers.values() if buffer is not None]
     if len({device for device, _ in formats[0] | formats[1]}) > 1:
         raise Unsupported("the model is spread over several devices")
     own, adapters = ((tuple(kinds[index]), frozenset(formats[index])) for index in (0, 1))
-    return Condition((own, model.config._attn_implementation), adapters, tuple(bound), tuple(buffers))
+    return Condition((own, model.config._attn_implementation), adapters, tuple(bound))
 
 
 def _check_methods(model: Any, tuned: bool) -> None:

@@ -1,85 +1,104 @@
-"""What a tuned model decodes with, and how that follows the model when it changes."""
+"""What a tuned model generates with, and how that follows the model when it changes."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from hotlap.backends import Backend, Runner
+from hotlap.engine.choose import compile_sampler
+from hotlap.engine.engine import Engine
+from hotlap.engine.executor import Executor
+from hotlap.engine.mode import inference
+from hotlap.engine.runner import ModelRunner, Runners
+from hotlap.engine.sampler import Sampler
+from hotlap.engine.scheduler import Policy
+from hotlap.engine.speculation import Drafter
 from hotlap.errors import Unsupported, describe
-from hotlap.graphs.graph import Graph
+from hotlap.hf.caches import cache_spec_of
+from hotlap.llm.backends import Eager, LanguageBackend, Source
 from hotlap.llm.condition import Condition, Glance, examine
-from hotlap.llm.decoders import Decoder, PlainDecoder, StaticDecoder
-from hotlap.llm.mode import inference
 from hotlap.llm.quantize import Quantized
-from hotlap.llm.steps import Prefill, Step
-from hotlap.llm.stock import DECODE, Transcript, layout_of
+from hotlap.llm.reference_run import DECODE, ReferenceRun, ignores_padding
+
+# A CPU gains nothing from a larger step, and its memory is not the engine's alone.
+CPU_POLICY = Policy(max_rows=256, max_tokens=2048)
 
 
 class Parts:
-    """What the backends build from: the model's own prefill, and its step, which may read quantised weights."""
+    """What the backends build from, and what all their runners run on."""
 
-    def __init__(self, model: Any, cache: str, quantize: str | None) -> None:
-        self.model, self.cache, self.quantize, self.layout = model, cache, quantize, layout_of(model)
-        self.prefill, self.step = Prefill(model), Step(model, self.layout)
+    def __init__(self, model: Any, cache: str, quantize: str | None, batch_sizes: Sequence[int]) -> None:
+        self.model = model
+        self.cache = cache
+        self.quantize = quantize
+        self.batch_sizes = tuple(batch_sizes)
+        self.spec = cache_spec_of(model)
+        self.may_pad = ignores_padding(model)
+        self.executor = Executor(self.spec)
+        self.policy = replace(CPU_POLICY if model.device.type == "cpu" else Policy(), use_cache=cache != "no_cache")
+        if max(batch_sizes) == 1:
+            self.policy = replace(self.policy, max_rows=1)
+        self.renew_sources()
+
+    @property
+    def verified_sizes(self) -> list[int]:
+        """A batch shrinks as its rows finish, so a single row is always among them."""
+        return list(dict.fromkeys([*self.batch_sizes, 1]))
+
+    def renew_sources(self, quantized: bool = True) -> None:
+        """Prompts always go through the model's own weights."""
         self.quantized: Quantized | None = None
-        self.make_twin()
+        self.for_prefill = self.for_decode = Source(self.model, self.spec, self.may_pad, self.policy.max_rows)
+        if self.quantize and quantized:
+            self.quantized = Quantized(self.model, self.quantize)
+            self.for_prefill = Source(self.model, self.spec, self.may_pad, decode_rows=0)
+            self.for_decode.model = self.quantized.twin
 
-    def decoder(self, prefill: Runner, step: Runner) -> Decoder:
-        if self.cache == "static":
-            return StaticDecoder(self.step.call, self.layout, prefill, step)
-        return PlainDecoder(self.step.call, use_cache=self.cache == "dynamic")
+    def engine(self, runners: Runners, sampler: Sampler, drafter: Drafter | None = None, **policy: Any) -> Engine:
+        return Engine(self.executor, runners, sampler, replace(self.policy, **policy), drafter)
 
-    def expected(self, stock: Transcript) -> Transcript:
+    def expected(self, stock: ReferenceRun) -> ReferenceRun:
         """Candidates are held to the quantised twin, so that a wrong kernel cannot pass as quantisation."""
         return stock.continued_by(self.model, self.quantized.twin) if self.quantized else stock
-
-    def make_twin(self) -> None:
-        if self.quantize:
-            self.quantized = Quantized(self.model, self.quantize)
-            self.step.call.model = self.quantized.twin
-
-    def drop_twin(self) -> None:
-        self.quantized, self.step.call.model = None, self.model
 
 
 @dataclass(frozen=True)
 class Winner:
-    backend: Backend
-    runner: Runner
-
-    @property
-    def holds_weights(self) -> bool:
-        """Eager and compiled code take the weights as they are at each call."""
-        return self.backend.name == "fused"
-
-    def emptied(self, module: torch.nn.Module) -> "Winner":
-        return Winner(self.backend, module.forward) if self.holds_weights else self
-
-    def rebuilt(self, module: torch.nn.Module) -> "Winner":
-        return Winner(self.backend, self.backend.build(module, Graph(""))) if self.holds_weights else self
+    backend: LanguageBackend
+    runner: ModelRunner
 
 
 class Plan:
-    def __init__(self, parts: Parts, prefill: Winner, step: Winner, batch_sizes: Sequence[int]) -> None:
-        self.parts, self.prefill, self.step, self.batch_sizes = parts, prefill, step, tuple(batch_sizes)
-        self.decoder = parts.decoder(prefill.runner, step.runner)
+    def __init__(self, parts: Parts, prefill: Winner, decode: Winner) -> None:
+        self.parts = parts
+        self.backends = prefill.backend, decode.backend
+        self.runners = Runners(prefill.runner, decode.runner)
         self.condition = examine(parts.model)
-        self.built = True  # whether the winners are those for `condition`
+        self.built = True  # whether the runners are those for `condition`
         self.glance: Glance | None = None  # from when the model was last found in that condition
         self.refused: tuple[Condition, str] | None = None  # the last change that it could not follow, and why
         self.draft_problems: dict[int, str | None] = {}  # by the widths that have been verified
+        # Such a runner takes the weights as they are at each call, so it outlasts a change, and is not compiled again.
+        self.lasting = None if decode.runner.holds_weights else decode.runner
+        for source in (parts.for_prefill, parts.for_decode):
+            source.runners.clear()
+
+    def warm_up(self) -> None:
+        """Compile and capture now what calls would otherwise wait for, or could not capture beside other threads."""
+        executor, (prefill, decode) = self.parts.executor, self.runners
+        compile_sampler(self.parts.model.config.get_text_config().vocab_size, self.parts.spec)
+        executor.capture_ahead(decode, decode.decode_buckets(self.parts.policy.max_rows))
+        executor.capture_ahead(prefill, prefill.prefill_buckets())
+        executor.end_call(free_cache=True)
 
     def follow_changes(self) -> None:
         """Raise `Unsupported` if the model is no longer one that the winners can run."""
         if self.glance is None or not self.glance.sees_no_change():
-            self.glance, glance = None, Glance(self.parts.model)
+            self.glance = None
+            glance = Glance(self.parts.model)
             condition = examine(self.parts.model, tuned=True)
-            if self.step.backend.name != "inductor":
-                condition = replace(condition, buffers=self.condition.buffers)
             if condition != self.condition or not self.built:
                 self._rebuild(condition)
                 return
@@ -88,13 +107,12 @@ class Plan:
             self._rebuild(self.condition)
 
     def verify_drafts(self, width: int) -> None:
-        """Most users never draft, so the step that checks drafts is built and verified at its first use."""
+        """Most users never draft, so the step that checks drafts is verified at its first use."""
         if width not in self.draft_problems:
-            assert isinstance(self.decoder, StaticDecoder)
-            replay = functools.partial(Transcript.replay_as_span, decoder=self.decoder, width=width)
             with _unless_out_of_memory():
-                self.draft_problems[width] = self._problem(1, width + 1, replay, DECODE)
-            self.decoder.release(everything=False)
+                self.draft_problems[width] = self._problem(
+                    1, width + 1, lambda run: run.replay(self.parts, self.runners, DECODE, as_drafts=True), DECODE
+                )
         if problem := self.draft_problems[width]:
             raise Unsupported(f"the step that checks drafts failed its verification ({problem})")
 
@@ -108,37 +126,47 @@ class Plan:
                     return self._build(condition)
                 except Unsupported as why:
                     self.refused = condition, str(why)
+                    self._let_go()
         raise Unsupported(f"the winner cannot run the model as it is now ({self.refused[1]}): call hotlap.tune again")
 
     def _let_go(self) -> None:
         """Free all that was made from the old weights. Until a build has succeeded, every call tries one."""
-        parts, self.built, self.glance = self.parts, False, None
-        self.decoder.release(everything=True)
-        self.prefill, self.step = self.prefill.emptied(parts.prefill), self.step.emptied(parts.step)
-        self.decoder = parts.decoder(self.prefill.runner, self.step.runner)
-        parts.drop_twin()
+        parts = self.parts
+        self.built = False
+        self.glance = None
+        parts.executor.drop_graphs()
+        parts.executor.end_call(free_cache=True)
+        parts.renew_sources(quantized=False)
+        self.runners = Runners(*[Eager().build(parts.for_prefill)] * 2)
+        if self.lasting is not None:
+            self.lasting.read_from(parts.model)
 
     def _build(self, condition: Condition) -> None:
         parts = self.parts
         with inference(parts.model.device):
-            parts.make_twin()
-            prefill, step = self.prefill.rebuilt(parts.prefill), self.step.rebuilt(parts.step)
-        decoder = parts.decoder(prefill.runner, step.runner)
+            parts.renew_sources()
+            if self.lasting is not None:
+                self.lasting.read_from(parts.for_decode.model)
+                parts.for_decode.runners[self.backends[1].name] = self.lasting
+            runners = Runners(self.backends[0].build(parts.for_prefill), self.backends[1].build(parts.for_decode))
         if condition.adapters != self.condition.adapters:
             self.draft_problems.clear()
-            for batch in self.batch_sizes:
-                if problem := self._problem(batch, 4, lambda stock: stock.replay(decoder, slice(None))):
+            for batch in parts.verified_sizes:
+                if problem := self._problem(batch, 4, lambda run: run.replay(parts, runners, slice(None))):
                     raise Unsupported(problem)
-        self.prefill, self.step, self.decoder, self.condition, self.built = prefill, step, decoder, condition, True
+        self.runners = runners
+        self.condition = condition
+        self.built = True
 
     def _problem(
-        self, batch: int, steps: int, replay: Callable[[Transcript], torch.Tensor], compared: slice = slice(None)
+        self, batch: int, steps: int, replay: Callable[[ReferenceRun], torch.Tensor], compared: slice = slice(None)
     ) -> str | None:
-        model = self.parts.model
-        with inference(model.device):
+        parts = self.parts
+        pads = [row % 16 * parts.may_pad for row in range(batch)]
+        with inference(parts.model.device):
             try:
-                transcript = self.parts.expected(Transcript.take(model, 16, [row % 16 for row in range(batch)], steps))
-                return transcript.expectation(compared).check(replay(transcript))[1]
+                run = parts.expected(ReferenceRun.take(parts.model, 16, pads, steps))
+                return run.expectation(compared).check(replay(run))[1]
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
@@ -147,7 +175,7 @@ class Plan:
 
 @contextlib.contextmanager
 def _unless_out_of_memory() -> Iterator[None]:
-    """That may pass, so it rules out only this call."""
+    """Running out of memory may be temporary, so only this call falls back."""
     try:
         yield
     except torch.OutOfMemoryError:

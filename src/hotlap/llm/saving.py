@@ -3,9 +3,9 @@
 from typing import Any
 
 from hotlap.errors import HotlapError, Unsupported, describe
-from hotlap.llm.earlier import config_digest
-from hotlap.llm.generate import TunedGenerate
+from hotlap.llm.routing import TunedGenerate
 from hotlap.llm.tune import build_unverified, tune_language_model
+from hotlap.llm.tuning_cache import config_digest
 from hotlap.tuning.report import Findings
 from hotlap.tuning.strategy import Strategies
 
@@ -17,10 +17,10 @@ def dump(tuned: TunedGenerate) -> dict[str, Any]:
     parts = plan.parts
     return {
         "cache": parts.cache,
-        "batch_sizes": plan.batch_sizes,
+        "batch_sizes": parts.batch_sizes,
         "quantize": parts.quantize,
-        "prefill": plan.prefill.backend.name,
-        "winner": plan.step.backend.name,
+        "prefill": plan.backends[0].name,
+        "winner": plan.backends[1].name,
         "config": config_digest(tuned.owner),
     }
 

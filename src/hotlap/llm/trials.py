@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from hotlap.backends import Runner
-from hotlap.llm.compat import positions_of
-from hotlap.llm.decoders import Decoder, PlainDecoder, Prompt, StaticDecoder
-from hotlap.llm.limit import fastest_step, weight_bytes
+from hotlap.engine.runner import ModelRunner, Runners
+from hotlap.engine.sequence import Span
+from hotlap.hf.compat import positions_of
+from hotlap.hf.options import Prompt
+from hotlap.llm.backends import Eager
 from hotlap.llm.plan import Parts, Plan
-from hotlap.llm.state import Layout
-from hotlap.llm.steps import Step
-from hotlap.llm.stock import DECODE, PREFILL, Transcript, random_prompt
+from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun, forced, random_prompt
+from hotlap.llm.roofline import fastest_step, weight_bytes
 from hotlap.tuning.search import Case, Trial
 from hotlap.tuning.strategy import Strategy
 from hotlap.tuning.throughput import batch_sizes_to_try
@@ -23,37 +23,38 @@ from hotlap.tuning.verify import TRUSTED_STOCK_ERROR, relative_error
 
 STEPS = 8  # verified per case
 PROMPT_TOKENS = 128
+LEAST_PADDING = 3  # of a padded case's longest row
 
 
 class Trials:
-    def __init__(self, parts: Parts, batch_sizes: Sequence[int]) -> None:
-        self.parts, self.model, self.batch_sizes = parts, parts.model, batch_sizes
-        self.stock = dict(_transcripts(parts.model, parts.layout, batch_sizes))
-        self.expected = {name: parts.expected(transcript) for name, transcript in self.stock.items()}
-        self.prompt = timing_prompt(self.model, batch_sizes[0])
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self.model = parts.model
+        self.stock = dict(_reference_runs(parts))
+        self.expected = {name: parts.expected(run) for name, run in self.stock.items()}
+        self.prompt = timing_prompt(self.model, parts.batch_sizes[0])
 
     def prefill(self) -> Trial:
-        def decoder_for(runner: Runner) -> Decoder:
-            return self.parts.decoder(runner, self.parts.step.forward)
+        def timed(runner: Any) -> None:
+            forced(self.parts, Runners(runner, runner), self.prompt, self.prompt.inputs[:, :1])[0].run()
 
-        kept = functools.cache(decoder_for)
-        return Trial(
-            self._cases(PREFILL, decoder_for), lambda runner: kept(runner).start(self.prompt), self.model.device
-        )
+        return Trial(self._cases(PREFILL, lambda runner: Runners(runner, runner)), timed, self.model.device)
 
-    def decode(self, prefill: Runner) -> Trial:
+    def decode(self, prefill: ModelRunner) -> Trial:
         batch, length = self.prompt.inputs.shape
-        fastest = fastest_step(self.parts.step.call.model, self.parts.layout, batch, length)
-        cases = self._cases(DECODE, functools.partial(self.parts.decoder, prefill))
-        return Trial(cases, self._repeatable_step(prefill, batch), self.model.device, fastest)
+        fastest = fastest_step(self.parts.for_decode.model, self.parts.spec, batch, length)
+        cases = self._cases(DECODE, functools.partial(Runners, prefill))
+        return Trial(cases, RepeatableStep(self.parts, prefill, batch), self.model.device, fastest)
 
-    def with_batch_sizes(self, trial: Trial, prefill: Runner, asked: Sequence[int] | None, strategy: Strategy) -> Trial:
-        at_batch = functools.partial(self._repeatable_step, prefill)
-        sizes = asked or batch_sizes_to_try(at_batch, self.parts.step.forward, self.model.device, strategy)
+    def with_batch_sizes(
+        self, trial: Trial, prefill: ModelRunner, asked: Sequence[int] | None, strategy: Strategy
+    ) -> Trial:
+        at_batch = functools.partial(RepeatableStep, self.parts, prefill)
+        sizes = asked or batch_sizes_to_try(at_batch, Eager().build(self.parts.for_decode), self.model.device, strategy)
         return dataclasses.replace(trial, at_batch=at_batch, batch_sizes=sizes)
 
     def notes(self) -> list[str]:
-        worst = max(transcript.expectation(DECODE).stock_error or 0 for transcript in self.expected.values())
+        worst = max(run.expectation(DECODE).stock_error or 0 for run in self.expected.values())
         note = f"the stock model is itself {worst:.1%} off its reference, so the check is a loose one"
         return [f"In {self.model.dtype} {note}."] if worst > TRUSTED_STOCK_ERROR else []
 
@@ -62,8 +63,8 @@ class Trials:
         if (quantized := self.parts.quantized) is None:
             return None
         before, after = (
-            torch.cat([transcript.best_logits[:, DECODE].flatten(0, 1) for transcript in transcripts.values()])
-            for transcripts in (self.stock, self.expected)
+            torch.cat([run.best_logits[:, DECODE].flatten(0, 1) for run in runs.values()])
+            for runs in (self.stock, self.expected)
         )
         return {
             "format": self.parts.quantize,
@@ -73,29 +74,46 @@ class Trials:
         }
 
     def beats_unquantized(self, plan: Plan) -> bool:
-        timed = self._repeatable_step(plan.prefill.runner, self.batch_sizes[0])
-        runners = {"quantized": plan.step.runner, "original": Step(self.model, self.parts.layout).forward}
+        timed = RepeatableStep(self.parts, plan.runners.prefill, self.parts.batch_sizes[0])
+        runners = {"quantized": plan.runners.decode, "original": Eager().runner_for(self.parts.for_prefill)}
         timings = time_calls({name: functools.partial(timed, one) for name, one in runners.items()}, self.model.device)
         return timings["quantized"].clearly_beats(timings["original"])
 
-    def _cases(self, steps: slice, decoder_for: Callable[[Runner], Decoder]) -> list[Case]:
-        def run(transcript: Transcript, runner: Runner) -> torch.Tensor:
-            return transcript.replay(decoder_for(runner), steps)
+    def _cases(self, steps: slice, runners_for: Callable[[Any], Runners]) -> list[Case]:
+        def replay(run: ReferenceRun, runner: Any) -> torch.Tensor:
+            return run.replay(self.parts, runners_for(runner), steps)
 
-        return [Case(name, functools.partial(run, one), one.expectation(steps)) for name, one in self.expected.items()]
-
-    def _repeatable_step(self, prefill: Runner, batch: int) -> Callable[[Runner], object]:
-        decoder, prompt = self.parts.decoder(prefill, self.parts.step.forward), timing_prompt(self.model, batch)
-        decoder.start(prompt)
-        if isinstance(decoder, StaticDecoder):
-            state = decoder.state
-            return lambda runner: runner(state)
-        assert isinstance(decoder, PlainDecoder)
-        return lambda _: decoder.fork().advance(prompt.inputs[:, 0])
+        return [
+            Case(name, functools.partial(replay, run), run.expectation(steps)) for name, run in self.expected.items()
+        ]
 
 
-def timing_prompt(model: Any, batch: int, most_tokens: int = 2**31) -> Prompt:
-    ids = random_prompt(model, min(most_tokens, _prompt_tokens(model)), [0] * batch)["input_ids"]
+class RepeatableStep:
+    """The first step of decoding after a random prompt, for any runner."""
+
+    def __init__(self, parts: Parts, prefill: ModelRunner, batch: int, context: int | None = None) -> None:
+        self.parts = parts
+        self.prefill = prefill
+        self.prompt = timing_prompt(parts.model, batch, context)
+        self._prepare()
+
+    def __call__(self, runner: Any) -> None:
+        if self.epoch != self.parts.executor.cache.epoch:
+            self._prepare()
+        for spans in self.steps:
+            self.parts.executor.run(runner, spans)
+
+    def _prepare(self) -> None:
+        tokens = self.prompt.inputs[:, :1].expand(-1, 2)
+        engine, sampler = forced(self.parts, Runners(self.prefill, self.prefill), self.prompt, tokens)
+        while not sampler.logits:
+            engine.step()
+        self.steps: list[list[Span]] = list(iter(engine.scheduler.schedule, []))
+        self.epoch = self.parts.executor.cache.epoch
+
+
+def timing_prompt(model: Any, batch: int, length: int | None = None) -> Prompt:
+    ids = random_prompt(model, length or _prompt_tokens(model), [0] * batch)["input_ids"]
     return Prompt(ids, (0,) * batch, 1)
 
 
@@ -105,15 +123,21 @@ def _prompt_tokens(model: Any) -> int:
     return max(1, min(PROMPT_TOKENS, min(positions_of(model.config), original) - STEPS))
 
 
-def _transcripts(model: Any, layout: Layout, batch_sizes: Sequence[int]) -> Iterator[tuple[str, Transcript]]:
+def _reference_runs(parts: Parts) -> Iterator[tuple[str, ReferenceRun]]:
+    """Every row of one case is padded, because the engine takes the padding away."""
+    model = parts.model
     length = _prompt_tokens(model)
-    for batch in batch_sizes:
-        pads = [row * length // batch for row in range(batch)]
-        yield f"batch {batch}", Transcript.take(model, length, pads, STEPS)
+    for batch in parts.verified_sizes:
+        pads = [0] * batch
+        if parts.may_pad and batch == max(parts.batch_sizes):
+            pads = [min(length - 1, LEAST_PADDING + row * length // batch) for row in range(batch)]
+        yield f"batch {batch}", ReferenceRun.take(model, length, pads, STEPS)
 
-    window = min(filter(None, layout.windows), default=0)
+    window = min(filter(None, parts.spec.windows), default=0)
     on_gpu = model.device.type == "cuda"
-    affordable = window <= 4096 and 8 * layout.bytes_held(window) < torch.cuda.mem_get_info()[0] if on_gpu else False
+    affordable = (
+        window <= 4096 and 8 * parts.spec.bytes_held(window) < torch.cuda.mem_get_info()[0] if on_gpu else False
+    )
     past = window + window // 8
-    if length < past < positions_of(model.config) - STEPS and (affordable or window <= 256) and 1 in batch_sizes:
-        yield "past the sliding window", Transcript.take(model, past, [0], STEPS)
+    if length < past < positions_of(model.config) - STEPS and (affordable or window <= 256):
+        yield "past the sliding window", ReferenceRun.take(model, past, [0], STEPS)

@@ -10,18 +10,16 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
-from hotlap.backends import Backend
-from hotlap.backends.eager import Eager
+from hotlap.engine.mode import inference
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.graphs.graph import Graph
-from hotlap.llm import earlier
-from hotlap.llm.backends import PREFILL_BACKENDS, Fused, step_backends
+from hotlap.llm import tuning_cache
+from hotlap.llm.backends import Eager, LanguageBackend, Source, step_backends
 from hotlap.llm.condition import examine
-from hotlap.llm.generate import TunedGenerate
-from hotlap.llm.mode import inference
 from hotlap.llm.plan import Parts, Plan, Winner
 from hotlap.llm.quantize import check_format
-from hotlap.llm.stock import record_graphs
+from hotlap.llm.reference_run import forced, record_graphs
+from hotlap.llm.routing import TunedGenerate
 from hotlap.llm.trials import Trials, timing_prompt
 from hotlap.tuning.reference import evaluating
 from hotlap.tuning.report import Choice, Findings
@@ -67,8 +65,9 @@ def tune_language_model(
         with _tuning_mode(model, findings.notes):
             examine(model)
             with _stock_must_work():
-                parts = Parts(model, cache, quantize)
+                parts = Parts(model, cache, quantize, batch_sizes or BATCH_SIZES)
             plan = _plan(parts, findings, batch_sizes, candidates, strategy)
+            plan.warm_up()
     except Unsupported as reason:
         if strategy.backend is not None:
             raise HotlapError(f"backend {strategy.backend!r} cannot run this model: {reason}") from None
@@ -87,17 +86,15 @@ def build_unverified(
     """The plan of an earlier search on this model and machine, warmed up."""
     with _tuning_mode(model, []):
         examine(model)
-        parts = Parts(model, cache, quantize)
+        parts = Parts(model, cache, quantize, batch_sizes)
         first, second = (step_backends([name])[-1] for name in (prefill, step))
         plan = Plan(
-            parts,
-            Winner(first, first.build(parts.prefill, Graph("prefill"))),
-            Winner(second, second.build(parts.step, Graph("decode"))),
-            batch_sizes,
+            parts, Winner(first, first.build(parts.for_prefill)), Winner(second, second.build(parts.for_decode))
         )
-        for batch in batch_sizes:
-            plan.decoder.advance(plan.decoder.start(timing_prompt(model, batch, WARM_UP_TOKENS)).argmax(-1))
-        plan.decoder.release(everything=True)
+        for batch in parts.verified_sizes:
+            prompt = timing_prompt(model, batch, WARM_UP_TOKENS)
+            forced(parts, plan.runners, prompt, prompt.inputs[:, :2])[0].run()
+        plan.warm_up()
     return plan
 
 
@@ -119,63 +116,70 @@ def _stock_must_work() -> Iterator[None]:
 
 
 def _plan(
-    parts: Parts, findings: Findings, asked_sizes: Sequence[int] | None, backends: list[Backend], strategy: Strategy
+    parts: Parts,
+    findings: Findings,
+    asked_sizes: Sequence[int] | None,
+    backends: list[LanguageBackend],
+    strategy: Strategy,
 ) -> Plan:
-    batch_sizes = tuple(asked_sizes or BATCH_SIZES)
     log.info("recording the stock generate()")
     with _stock_must_work():
-        trials = Trials(parts, batch_sizes)
+        trials = Trials(parts)
     findings.notes += trials.notes()
     findings.quantization = trials.quantization()
-    for backend in backends:
-        if isinstance(backend, Fused) and not strategy.out_of_time:
-            backend.to_search = list(batch_sizes)
+    if not strategy.out_of_time:
+        for backend in backends:
+            backend.search_at(parts.batch_sizes)
 
-    memo = earlier.memo_for(parts, asked_sizes, backends, strategy)
-    if (choices := earlier.recall(memo)) and (plan := _verified_again(parts, trials, choices, backends)):
+    memo = tuning_cache.memo_for(parts, asked_sizes, backends, strategy)
+    if (choices := tuning_cache.recall(memo)) and (plan := _verified_again(parts, trials, choices, backends)):
         findings.notes.append(f"The winners were verified again. The timings are an earlier run's, from {memo.path}.")
     else:
         choices, plan = _searched(parts, trials, asked_sizes, backends, strategy)
-        earlier.remember(memo, choices)
+        tuning_cache.remember(memo, choices)
     findings.choices += choices
-    if parts.quantize and plan.step.backend.name != "fused" and not trials.beats_unquantized(plan):
+    if parts.quantize and not plan.runners.decode.beats_compilers and not trials.beats_unquantized(plan):
         findings.notes.append(NO_GAIN)
         log.warning("hotlap: %s", NO_GAIN)
     return plan
 
 
 def _searched(
-    parts: Parts, trials: Trials, asked_sizes: Sequence[int] | None, backends: list[Backend], strategy: Strategy
+    parts: Parts, trials: Trials, asked_sizes: Sequence[int] | None, backends: list[LanguageBackend], strategy: Strategy
 ) -> tuple[list[Choice], Plan]:
     with _stock_must_work():
-        graphs = record_graphs(parts.model, parts.cache, trials.batch_sizes)
+        graphs = record_graphs(parts.model, parts.cache, parts.batch_sizes)
 
-    def choose(name: str, module: Any, among: list[Backend], trial: Trial, how: Strategy) -> tuple[Choice, Winner]:
+    def choose(
+        name: str, source: Source, among: list[LanguageBackend], trial: Trial, how: Strategy
+    ) -> tuple[Choice, Winner]:
         # Without a cache, a decode step is one more prefill.
         graph = next((graph for graph in graphs if graph.name == name), Graph(name, graphs[0].calls))
-        choice, runner = search(module, graph, among, trial, how)
+        choice, runner = search(source, graph, among, trial, how)
         if runner is None:
             raise Unsupported(f"no candidate passed for {name} ({choice.candidates['eager'].reason})")
         return choice, Winner(next(backend for backend in among if backend.name == choice.winner), runner)
 
-    able = [backend for backend in backends if backend.name in PREFILL_BACKENDS]
+    able = [backend for backend in backends if backend.prefills]
     how = Strategy(deadline=strategy.deadline, preferred=strategy.backend)
-    first, prefill = choose("prefill", parts.prefill, able, trials.prefill(), how)
+    first, prefill = choose("prefill", parts.for_prefill, able, trials.prefill(), how)
     decoding = trials.decode(prefill.runner)
     if strategy.name == HIGHEST_THROUGHPUT:
         decoding = trials.with_batch_sizes(decoding, prefill.runner, asked_sizes, strategy)
-    second, step = choose("decode", parts.step, backends, decoding, strategy)
+    second, step = choose("decode", parts.for_decode, backends, decoding, strategy)
     others = [Choice(graph) for graph in graphs if graph.name not in ("prefill", "decode")]
-    return [first, second, *others], Plan(parts, prefill, step, trials.batch_sizes)
+    return [first, second, *others], Plan(parts, prefill, step)
 
 
-def _verified_again(parts: Parts, trials: Trials, choices: list[Choice], backends: list[Backend]) -> Plan | None:
-    def again(choice: Choice, module: Any, trial: Trial) -> Winner | None:
+def _verified_again(
+    parts: Parts, trials: Trials, choices: list[Choice], backends: list[LanguageBackend]
+) -> Plan | None:
+    def again(choice: Choice, source: Source, trial: Trial) -> Winner | None:
         backend = next(backend for backend in backends if backend.name == choice.winner)
         candidate = choice.candidates[backend.name] = dataclasses.replace(choice.candidates[backend.name], error=None)
-        runner = build_and_verify(module, choice.graph, backend, trial, candidate)
+        runner = build_and_verify(source, choice.graph, backend, trial, candidate)
         return None if runner is None else Winner(backend, runner)
 
-    prefill = again(choices[0], parts.prefill, trials.prefill())
-    step = prefill and again(choices[1], parts.step, trials.decode(prefill.runner))
-    return Plan(parts, prefill, step, trials.batch_sizes) if prefill and step else None
+    prefill = again(choices[0], parts.for_prefill, trials.prefill())
+    step = prefill and again(choices[1], parts.for_decode, trials.decode(prefill.runner))
+    return Plan(parts, prefill, step) if prefill and step else None

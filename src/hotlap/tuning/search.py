@@ -6,9 +6,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import nn
 
 from hotlap.backends import Backend, Runner
 from hotlap.errors import HotlapError, Unsupported, describe
@@ -47,8 +47,8 @@ class Trial:
 
 
 def search(
-    module: nn.Module, graph: Graph, backends: Sequence[Backend], trial: Trial, strategy: Strategy = BY_LATENCY
-) -> tuple[Choice, Runner | None]:
+    module: Any, graph: Graph, backends: Sequence[Backend], trial: Trial, strategy: Strategy = BY_LATENCY
+) -> tuple[Choice, Any]:
     """Return what each backend did, and the winner's runner if any passed. The first backend is the baseline.
 
     A `strategy` that names a backend makes it the winner whatever its speed, and raises if it fails.
@@ -60,7 +60,7 @@ def search(
     for backend in backends if strategy.name == FIRST_TO_WIN else sorted(backends, key=_is_slow):
         candidate = choice.candidates[backend.name] = Candidate(backend.name)
         needed = backend.name in (baseline, strategy.backend, strategy.preferred)
-        if not needed and (reason := _reason_to_skip(backend, timings, baseline, trial, strategy)):
+        if not needed and (reason := _reason_to_skip(backend, passed, timings, baseline, trial, strategy)):
             candidate.status, candidate.reason = "skipped", reason
             continue
         log.info("%s: building and verifying %s", graph.name, backend.name)
@@ -89,9 +89,7 @@ def search(
     return choice, passed[choice.winner]
 
 
-def build_and_verify(
-    module: nn.Module, graph: Graph, backend: Backend, trial: Trial, candidate: Candidate
-) -> Runner | None:
+def build_and_verify(module: Any, graph: Graph, backend: Backend, trial: Trial, candidate: Candidate) -> Any:
     """Return the runner if it is right. If not, `candidate` says why."""
     start = time.perf_counter()
     tolerance = getattr(backend, "tolerance", 0.0)
@@ -124,7 +122,12 @@ def _is_slow(backend: Backend) -> bool:
 
 
 def _reason_to_skip(
-    backend: Backend, timings: dict[str, Timing], baseline: str, trial: Trial, strategy: Strategy
+    backend: Backend,
+    passed: dict[str, Runner],
+    timings: dict[str, Timing],
+    baseline: str,
+    trial: Trial,
+    strategy: Strategy,
 ) -> str | None:
     if strategy.out_of_time:
         return "the time budget is spent"
@@ -132,8 +135,10 @@ def _reason_to_skip(
         return None
     if strategy.name == FIRST_TO_WIN and (winner := _quickest(timings, baseline)) != baseline:
         return f"{winner} won first"
+    best = min(timings, key=lambda name: timings[name].seconds)
+    if _is_slow(backend) and getattr(passed[best], "beats_compilers", False):
+        return f"slow to build, and it cannot fuse as much as {best} does"
     if _is_slow(backend) and trial.fastest_possible is not None and strategy.name != HIGHEST_THROUGHPUT:
-        best = min(timings, key=lambda name: timings[name].seconds)
         if (share := trial.fastest_possible / timings[best].seconds) >= GOOD_ENOUGH:
             return f"slow to build, and {best} reaches {share:.0%} of the bandwidth limit"
     return None

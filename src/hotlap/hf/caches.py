@@ -1,0 +1,71 @@
+"""transformers' caches: what they say about a model, and copies between a caller's cache and the pages."""
+
+import inspect
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from hotlap.engine.batch import to_device
+from hotlap.engine.kv_cache import PAGE_SIZE, TRASH_SLOT, ZERO_SLOT, CacheSpec, KVCache, Paged, pool_rows
+from hotlap.engine.sequence import Sequence
+from hotlap.errors import Unsupported
+from hotlap.hf.forward import Forward
+
+
+def is_plain(cache: Any) -> bool:
+    """Whether `cache` holds keys and values per token and nothing else."""
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and not cache.offloading and all(type(one) in kinds for one in cache.layers)
+
+
+def cache_spec_of(model: Any) -> CacheSpec:
+    """Read it from a cache that the stock model fills."""
+    cache = DynamicCache(config=model.config)
+    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    with torch.no_grad():
+        Forward(model).span(ids, 0, ids[:, 0], False, cache)
+    if not is_plain(cache) or not cache.layers or any(layer.keys is None for layer in cache.layers):
+        raise Unsupported("the model keeps other state between tokens than one key and value per layer")
+    layers = tuple(
+        Paged(*layer.keys.shape[1::2], *layer.values.shape[1::2], getattr(layer, "sliding_window", None))  # type: ignore[call-arg]
+        for layer in cache.layers
+    )
+    settings = inspect.signature(type(model.config.get_text_config()).__init__).parameters
+    if any(layer.window for layer in layers) and not {"sliding_window", "attention_chunk_size"} & set(settings):
+        raise Unsupported("the config has a sliding window, which this architecture applies only through its cache")
+    return CacheSpec(layers, cache.layers[0].keys.dtype, cache.layers[0].keys.device)
+
+
+def copy_in(past: Any, cache: KVCache, rows: list[Sequence], pads: tuple[int, ...]) -> None:
+    end = int(past.get_seq_length())
+    slots = _slots(cache, rows, pads, 0, end, TRASH_SLOT)
+    for index, layer in enumerate(past.layers):
+        held = slots[cache.group_of[index]][:, end - layer.keys.shape[2] :]  # A sliding layer has dropped its oldest.
+        for pool, entries in ((cache.keys[index], layer.keys), (cache.values[index], layer.values)):
+            pool[pool_rows(held, entries.shape[1])] = entries.to(pool)
+
+
+def copy_out(cache: KVCache, rows: list[Sequence], pads: tuple[int, ...], start: int, end: int, out: Any) -> None:
+    """Append the rectangle's columns from `start` to `end`. Padding gets zeros."""
+    slots = _slots(cache, rows, pads, start, end, ZERO_SLOT)
+    for index, layer in enumerate(cache.spec.layers):
+        held = slots[cache.group_of[index]]
+        keys = cache.keys[index][pool_rows(held, layer.kv_heads)]
+        out.update(keys, cache.values[index][pool_rows(held, layer.value_heads)], index)
+
+
+def _slots(
+    cache: KVCache, rows: list[Sequence], pads: tuple[int, ...], start: int, end: int, for_padding: int
+) -> list[torch.Tensor]:
+    """[rows, columns] for each group of layers."""
+    device = cache.spec.device
+    positions = torch.arange(start, end, device=device) - to_device(pads, torch.long, device)[:, None]
+    width = max(1, *(len(row.block_tables[0]) for row in rows))
+    found = []
+    for tables in zip(*(row.block_tables for row in rows), strict=True):
+        padded = to_device([[*table, *[0] * (width - len(table))] for table in tables], torch.long, device)
+        slots = padded.gather(1, positions.clamp(min=0) // PAGE_SIZE) * PAGE_SIZE + positions % PAGE_SIZE
+        found.append(slots.masked_fill(positions < 0, for_padding))
+    return found

@@ -1,0 +1,162 @@
+"""Everything that touches transformers' private names, or names that differ between its releases."""
+
+import copy
+import dataclasses
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, GenerationMixin
+from transformers.generation import GenerateDecoderOnlyOutput
+
+CACHE_NAMES = ("cache", "past_key_values")
+
+
+def cache_argument(model: nn.Module) -> str | None:
+    """The name under which `forward` takes a KV cache."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), None)
+
+
+def cache_in(arguments: dict[str, Any]) -> Any:
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
+
+
+def positions_of(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def ropes_of(config: Any) -> list[dict[str, Any]]:
+    """The parameters of the model's rope, or of each kind of layer's."""
+    found = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return [one for one in (found, *found.values()) if isinstance(one, dict) and "rope_type" in one]
+
+
+def long_rope_switch(config: Any) -> int | None:
+    """The length past which a long rope takes its other frequencies."""
+    ropes = [rope for rope in ropes_of(config) if rope["rope_type"] == "longrope"]
+    return min((rope["original_max_position_embeddings"] for rope in ropes), default=None)
+
+
+def fixed_rope_length(config: Any) -> int:
+    """Up to this length, the rope's frequencies do not depend on the length."""
+    is_dynamic = any("dynamic" in rope["rope_type"] for rope in ropes_of(config))
+    return long_rope_switch(config) or (positions_of(config) if is_dynamic else 2**62)
+
+
+def replaces_its_frequencies(module: nn.Module) -> bool:
+    """Whether it is a rope that may put new buffers in place whenever it is called."""
+    kinds = str(vars(module).get("rope_type", ""))
+    return "longrope" in kinds or "dynamic" in kinds
+
+
+def adapter_changes_prompts(model: Any) -> bool:
+    """Whether a PEFT model's own `generate` does more than call that of the model inside."""
+    if not hasattr(type(model), "get_base_model"):
+        return False
+    config = model.active_peft_config
+    return bool(config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)) or config.peft_type in (
+        "POLY",
+        "XLORA",
+    )
+
+
+def logits_processors(model: Any, config: GenerationConfig, ids: torch.Tensor) -> Any:
+    """Those that `generate` would build for a single prompt. It changes `config`."""
+    model._prepare_special_tokens(config, kwargs_has_attention_mask=True, device=ids.device)
+    return model._get_logits_processor(config, ids.shape[1], ids, device=ids.device, model_kwargs={})
+
+
+def batching_processors(model: Any, config: GenerationConfig) -> Any:
+    """Those that `generate_batch` builds, before it drops some."""
+    with warnings.catch_warnings(action="ignore"):  # of a prompt that it was not given
+        return model._get_logits_processor(config)
+
+
+def has_generation_settings(config: Any) -> bool:
+    """`generate` refuses such a model config. Finding out takes it longer than all its other preparations."""
+    return bool(config._get_generation_parameters())
+
+
+class Preparer:
+    """Has the stock `generate` prepare a call, but spares it what is the same each time: that is half of its work."""
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.defaults: tuple[dict[str, Any], GenerationConfig] | None = None  # the model's own, and resolved
+        methods = ("forward", "prepare_inputs_for_generation")  # It looks only at their signatures.
+        self.methods = {name: with_signature(getattr(model, name)) for name in methods}
+
+    def resolve(self, config: GenerationConfig | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The settings that `generate` would arrive at, and the options that it would pass on to the model."""
+        if config is not None:
+            return self.model._prepare_generation_config(config, **options)  # type: ignore[no-any-return]
+        own, defaults = vars(self.model.generation_config), self.defaults
+        if defaults is None or not _equal(defaults[0], own):
+            # With a config of ours, it leaves out `has_generation_settings`.
+            defaults = self.defaults = copy.deepcopy(own), self.model._prepare_generation_config(GenerationConfig())[0]
+        resolved = copy.copy(defaults[1])
+        others = resolved.update(**options)
+        if resolved.cache_implementation == "hybrid":
+            resolved.cache_implementation = None
+        return resolved, others
+
+    def generate(self, config: GenerationConfig, /, **arguments: Any) -> Any:
+        """`generate` on a stand-in for the model, which answers with the result of `resolve`."""
+
+        def resolved(_: object, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
+            # By now `generate` may have renamed some of those that it passes on.
+            return config, {name: value for name, value in options.items() if not hasattr(config, name)}
+
+        stand_in = object.__new__(type(self.model))
+        vars(stand_in).update(vars(self.model), _prepare_generation_config=resolved, **self.methods)
+        return GenerationMixin.generate(stand_in, **arguments)
+
+
+def _equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    try:
+        return first == second
+    except (RuntimeError, ValueError):  # One holds a tensor or an array.
+        return False
+
+
+def with_signature(function: Callable[..., Any], signature: inspect.Signature | None = None) -> Callable[..., Any]:
+    """The same function, whose signature `inspect` need not work out again."""
+
+    def same(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    vars(same)["__signature__"] = signature or inspect.signature(function)
+    return same
+
+
+def pad_token(config: GenerationConfig) -> torch.Tensor | None:
+    """Of a config that `generate` has prepared."""
+    return config._pad_token_tensor
+
+
+def generation_output(cache: Any, **fields: Any) -> GenerateDecoderOnlyOutput:
+    name = next(field.name for field in dataclasses.fields(GenerateDecoderOnlyOutput) if field.name in CACHE_NAMES)
+    return GenerateDecoderOnlyOutput(**fields, **{name: cache})
+
+
+def forget_static_cache_length(model: nn.Module) -> None:
+    """`generate` makes each static cache at least as long as the one before."""
+    vars(model).pop("_previous_max_cache_length", None)
+
+
+def foreign_loop_method(model: Any) -> str | None:
+    """A method that the stock loop calls and ours does not, if someone else has written it."""
+    names = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill", "_sample")
+    return next((n for n in names if not getattr(type(model), n).__module__.startswith("transformers.")), None)
+
+
+def adapter_state(module: nn.Module) -> str | None:
+    """What decides the output of one of PEFT's layers, beside its weights."""
+    found = vars(module)
+    if "_disable_adapters" not in found:
+        return None
+    return repr([found.get(name) for name in ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")])

@@ -1,0 +1,183 @@
+"""Reads a `generate` call, and raises `Unsupported` for whatever the engine does not do exactly as stock does."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
+
+from hotlap.engine.sequence import Sequence
+from hotlap.engine.speculation import LONGEST_NGRAM, MOST_DRAFTS, USUAL_NGRAM, PromptLookup
+from hotlap.errors import HotlapError, Unsupported
+from hotlap.hf import compat
+from hotlap.hf.caches import is_plain
+
+CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
+_OWN_ARGUMENTS = ("inputs", "generation_config", "streamer", "tokenizer", *CALLBACKS)
+_MODEL_ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", *compat.CACHE_NAMES)
+_OTHER_DRAFTS = ("assistant_early_exit", "use_mtp", "speculation_type")
+_STOCK_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size", "is_assistant")
+
+
+class UnknownToken(HotlapError, IndexError):
+    """Also an `IndexError`, which is what the stock model raises on a CPU."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A rectangle that is padded on the left."""
+
+    inputs: torch.Tensor  # ids [batch, n] or embeddings [batch, n, size], after those that `past` holds
+    pads: tuple[int, ...]  # per row
+    new_tokens: int  # at most
+    past: Any = None  # a caller's cache
+
+    @property
+    def start(self) -> int:
+        return 0 if self.past is None else int(self.past.get_seq_length())
+
+    @property
+    def end(self) -> int:
+        return self.start + self.inputs.shape[1]
+
+    def sequences(self) -> list[Sequence]:
+        """Its rows without their padding. Tokens that the engine need not know, it gets as zeros."""
+        start = self.start
+        has_ids = self.inputs.dim() == 2
+        ids = (
+            self.inputs.cpu().int() if has_ids else torch.zeros(self.inputs.shape[:2], dtype=torch.int32, device="cpu")
+        )
+        rows = []
+        for index, (tokens, pad) in enumerate(zip(nn.functional.pad(ids, (start, 0)).numpy(), self.pads, strict=True)):
+            row = Sequence.of(index, tokens[pad:].tobytes(), self.new_tokens)
+            row.shares_prefix = has_ids and not start
+            if not has_ids:
+                row.embeds = nn.functional.pad(self.inputs[index], (0, 0, start, 0))[pad:]
+            rows.append(row)
+        return rows
+
+
+def screen(preparer: compat.Preparer, arguments: dict[str, Any]) -> Callable[..., Any]:
+    """Check the options before `generate` has done anything. Return it with its arguments, all but our loop."""
+    options = {name: value for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
+    if options.get("synced_gpus") is False:
+        del options["synced_gpus"]
+    config, others = preparer.resolve(arguments.get("generation_config"), options)
+    mode = config.get_generation_mode(arguments.get("assistant_model")).value
+    if mode == "assisted_generation" and config.prompt_lookup_num_tokens is not None:
+        _screen_lookup(config, arguments)
+    elif mode not in ("greedy_search", "sample"):
+        raise Unsupported(f"the call asks for {mode.replace('_', ' ')}")
+    asked = [name for name in _STOCK_ONLY if getattr(config, name, None)]
+    asked += [name for name, value in others.items() if value is not None and name not in _MODEL_ARGUMENTS]
+    if config.cache_implementation not in (None, "dynamic", "static"):
+        asked.append(f"cache_implementation={config.cache_implementation!r}")
+    if asked:
+        raise Unsupported(f"the call passes {asked[0]}")
+    if (past := compat.cache_in(arguments)) is not None and not is_plain(past):
+        raise Unsupported(f"the call passes a {type(past).__name__} that is not a plain dynamic cache")
+    if past is not None and not config.use_cache:
+        raise Unsupported("the call passes a cache with use_cache=False")
+
+    # With a loop of ours, `generate` would drop the streamer and the tokenizer that stop strings need.
+    forwarded = {name: value for name, value in arguments.items() if name not in ("streamer", "tokenizer")}
+    if config.stop_strings is not None and arguments.get("tokenizer") is not None:
+        stop = StopStringCriteria(arguments["tokenizer"], config.stop_strings)
+        theirs = arguments.get("stopping_criteria") or []
+        replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
+        forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
+        config.stop_strings = None
+    return functools.partial(preparer.generate, config, **forwarded)
+
+
+def _screen_lookup(config: Any, arguments: dict[str, Any]) -> None:
+    drafts = config.prompt_lookup_num_tokens
+    if config.do_sample:
+        raise Unsupported("the call asks for prompt lookup with sampling")
+    if arguments.get("assistant_model") is not None or any(getattr(config, name, None) for name in _OTHER_DRAFTS):
+        raise Unsupported("the call asks for assisted generation")
+    sizes = (drafts, config.max_matching_ngram_size or 1)
+    if not config.use_cache or any(type(size) is not int or size < 1 for size in sizes):
+        raise Unsupported("the call asks for prompt lookup without a cache, or with sizes that are not positive")
+
+
+def read_lookup(model: Any, prompt: Prompt, ids: torch.Tensor, config: Any) -> PromptLookup | None:
+    if config.prompt_lookup_num_tokens is None:
+        return None
+    if len(prompt.pads) > 1:
+        raise Unsupported("the call asks for prompt lookup on a batch")
+    return PromptLookup(
+        prompt=ids[0].tolist(),
+        num_drafts=min(config.prompt_lookup_num_tokens, MOST_DRAFTS),
+        ngram=min(config.max_matching_ngram_size or USUAL_NGRAM, LONGEST_NGRAM),
+        border=compat.long_rope_switch(model.config),
+        positions=compat.positions_of(model.config),
+    )
+
+
+def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], given_mask: Any, max_length: int) -> Prompt:
+    """From the arguments that `generate` has prepared for its loop."""
+    embeddings, mask, past = prepared.get("inputs_embeds"), prepared.get("attention_mask"), compat.cache_in(prepared)
+    inputs = ids if embeddings is None else embeddings
+    if inputs.device != model.device or ids.device != model.device:
+        raise Unsupported("the inputs are not on the model's device")
+    if ids.dim() != 2 or ids.is_floating_point() or inputs.shape[1] == 0 or max_length <= ids.shape[1]:
+        raise Unsupported("the prompt is empty or malformed, or leaves no room for a new token")
+    if mask is None:  # `generate` drops a mask of ones, but its length tells where the prompt starts.
+        mask = torch.ones(len(inputs), (inputs if given_mask is None else given_mask).shape[1], device="cpu")
+    pads = _left_padding(mask.cpu())
+
+    held = 0 if past is None else int(past.get_seq_length())
+    if mask.shape == inputs.shape[:2]:
+        inputs = inputs[:, held:]
+    elif mask.shape != (len(inputs), held + inputs.shape[1]) or embeddings is not None:
+        raise Unsupported("the attention mask has another shape than the prompt")
+    if held and (not inputs.shape[1] or any(one.keys is None or len(one.keys) != len(inputs) for one in past.layers)):
+        raise Unsupported("the cache that was passed does not hold the start of this prompt")
+    return Prompt(inputs, pads, max_length - ids.shape[1], past if held else None)
+
+
+def _left_padding(mask: torch.Tensor) -> tuple[int, ...]:
+    counts = (mask == 0).sum(1)
+    if not (mask == (torch.arange(mask.shape[1], device="cpu") >= counts[:, None])).all() or not mask[:, -1].all():
+        raise Unsupported("the batch is not padded on the left only")
+    return tuple(counts.tolist())
+
+
+def check_tokens(model: Any, arguments: dict[str, Any]) -> None:
+    """On a GPU, looking up an unknown token would end the CUDA context."""
+    ids = arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
+    table = model.get_input_embeddings()
+    if not isinstance(table, nn.Embedding) or hasattr(model.config, "text_config"):
+        return  # Such a model may give ids past its table a meaning of their own.
+    if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or not ids.numel():
+        return
+    low, high = torch.stack(ids.aminmax()).tolist()
+    if low < 0 or high >= table.num_embeddings:
+        raise UnknownToken(
+            f"token id {low if low < 0 else high} is outside the model's vocabulary of {table.num_embeddings}: "
+            "use the model's own tokenizer, or call resize_token_embeddings"
+        )
+
+
+def length_limit(criteria: Any) -> int:
+    limits = [criterion.max_length for criterion in criteria if type(criterion) is MaxLengthCriteria]
+    if not limits:
+        raise Unsupported("the call has no length limit")
+    return int(min(limits))
+
+
+def read_rope_switch(model: Any, prompt: Prompt) -> int | None:
+    """The length past which the call's rows must be computed again, if it may get there."""
+    switch = compat.long_rope_switch(model.config)
+    if switch is None:
+        return None
+    last_short = switch + min(prompt.pads)
+    if (prompt.start or prompt.end) > last_short or prompt.end + prompt.new_tokens - 1 <= last_short:
+        return None
+    if prompt.start or prompt.inputs.dim() != 2 or not model.config.model_type.startswith("phi"):
+        raise Unsupported("the call may reach the long-rope switch, which is served only for Phi, from token ids")
+    return switch

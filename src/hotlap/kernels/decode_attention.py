@@ -1,0 +1,138 @@
+"""Paged attention for one new token per sequence: rotary embedding, the cache write, and the softmax.
+
+Each key-value head's entries are split among several programs. The last of them to finish merges their results,
+which saves a kernel launch per layer.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from hotlap.kernels.paged import Heads, Pages, Split, cache_pointers, entry_offsets, merge_splits, rotate
+from hotlap.kernels.pdl import wait_for_inputs
+
+
+@triton.jit
+def _load_entries(keys, values, table, t, end, head, d, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr):
+    at = entry_offsets(table, t, t < end, head, KV_HEADS, SIZE, PAGE)[:, None] + d
+    live = (t < end)[:, None] & (d < SIZE)
+    key = tl.load(keys + at, live, 0.0, eviction_policy="evict_first")
+    return key, tl.load(values + at, live, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _absorb(m, l, acc, query, key, value, live, scale):
+    """One step of an online softmax: the running maximum, the sum of the weights, and the weighted values."""
+    score = tl.where(live[None, :], tl.dot(query, tl.trans(key), input_precision="ieee") * scale, float("-inf"))
+    new_m = tl.maximum(m, tl.max(score, 1))
+    p = tl.exp(score - new_m[:, None])
+    alpha = tl.exp(m - new_m)
+    acc = tl.dot(p.to(value.dtype), value, acc * alpha[:, None], input_precision="ieee")
+    return new_m, l * alpha + tl.sum(p, 1), acc
+
+
+@triton.jit(do_not_specialize=["window"])
+def _decode_attention(
+    QKV, ROTATION, Q_GAIN, K_GAIN, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, PARTIAL, ARRIVED, OUT, window, scale, eps,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAIRS: tl.constexpr,
+    PAGE: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr,
+    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    unit = tl.program_id(0)
+    split = tl.program_id(1)
+    sequence = unit // KV_HEADS
+    head = unit % KV_HEADS
+    position = tl.load(SEQ_LENS + sequence) - 1
+    table = TABLES + tl.load(TABLE_START + sequence)
+    keys, values = cache_pointers(ADDRESSES, QKV)
+    oldest = tl.maximum(position + 1 - window, 0)
+    share = tl.cdiv(tl.maximum(position - oldest, 0), SPLITS)
+    begin = oldest + split * share
+    end = tl.minimum(begin + share, position)
+    g = tl.arange(0, BLOCK_M)[:, None]  # The matrix unit wants 16 queries, so a smaller group is padded with zeros.
+    d = tl.arange(0, BLOCK_D)[None, :]
+    t = begin + tl.arange(0, BLOCK_N)
+    stores = (split == 0) & (position >= 0)
+    slot = entry_offsets(table, position, stores, head, KV_HEADS, SIZE, PAGE)
+    if PREFETCH:
+        first_keys, first_values = _load_entries(keys, values, table, t, end, head, d, KV_HEADS, SIZE, PAGE)
+    wait_for_inputs(PDL)
+
+    # All loads come before their first use, so that they share one trip to memory.
+    qkv = QKV + sequence * (GROUP + 2) * KV_HEADS * SIZE
+    queries = qkv + (head * GROUP + g) * SIZE
+    new = qkv + (GROUP * KV_HEADS + head) * SIZE
+    turned = d < 2 * PAIRS
+    partner = tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
+    rotation = ROTATION + sequence * 2 * PAIRS + tl.where(d < PAIRS, d, d - PAIRS)
+    query = tl.load(queries + d, (g < GROUP) & (d < SIZE), 0.0)
+    query_partner = tl.load(queries + partner, (g < GROUP) & turned, 0.0)
+    new_key = tl.load(new + d, d < SIZE, 0.0)
+    key_partner = tl.load(new + partner, turned, 0.0)
+    new_value = tl.load(new + KV_HEADS * SIZE + d, d < SIZE, 0.0)
+    cos = tl.load(rotation, turned, 1.0)
+    sin = tl.load(rotation + PAIRS, turned, 0.0)
+    query = rotate(query, query_partner, cos, sin, Q_GAIN, eps, d, partner, SIZE, PAIRS)
+    new_key = rotate(new_key, key_partner, cos, sin, K_GAIN, eps, d, partner, SIZE, PAIRS)
+    tl.store(keys + slot + d, new_key, d < tl.where(stores, SIZE, 0))
+    tl.store(values + slot + d, new_value, d < tl.where(stores, SIZE, 0))
+
+    # Every split starts from the new token's score, which keeps its maximum finite; only the first counts its weight.
+    m = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * scale
+    l = tl.zeros((BLOCK_M,), tl.float32) + tl.where(split == 0, 1.0, 0.0)
+    acc = l[:, None] * new_value.to(tl.float32)
+    if PREFETCH:
+        m, l, acc = _absorb(m, l, acc, query, first_keys, first_values, t < end, scale)
+    for start in range(BLOCK_N * PREFETCH, end - begin, BLOCK_N):
+        key, value = _load_entries(keys, values, table, start + t, end, head, d, KV_HEADS, SIZE, PAGE)
+        m, l, acc = _absorb(m, l, acc, query, key, value, start + t < end, scale)
+
+    out = OUT + unit * GROUP * SIZE
+    if SPLITS == 1:
+        tl.store(out + g * SIZE + d, acc / l[:, None], (g < GROUP) & (d < SIZE))
+    else:
+        partial = PARTIAL + unit * GROUP * SPLITS * (SIZE + 16)
+        mine = partial + (g * SPLITS + split) * (SIZE + 16)
+        tl.store(mine + d, acc, (g < GROUP) & (d < SIZE))
+        tl.store(mine + SIZE, m[:, None], g < GROUP)
+        tl.store(mine + SIZE + 1, l[:, None], g < GROUP)
+        tl.debug_barrier()  # One thread announces the split, so all must have written theirs.
+        if tl.atomic_add(ARRIVED + unit, 1, sem="acq_rel") == SPLITS - 1:
+            merge_splits(partial, out, GROUP, BLOCK_G, SIZE, BLOCK_D, SPLITS)
+            tl.store(ARRIVED + unit, 0)
+
+
+PREFETCH_UP_TO = 512  # programs
+
+
+def decode_attention(
+    qkv: torch.Tensor,
+    rotation: torch.Tensor,
+    pages: Pages,
+    heads: Heads,
+    out: torch.Tensor,
+    split: Split,
+    *,
+    num_seqs: int,
+    arrived: torch.Tensor,
+    pdl: bool,
+) -> None:
+    """For the first `num_seqs` sequences, which have one token each: store its key and value, and attend.
+
+    qkv [tokens, (heads + 2 * kv_heads) * head_dim]; rotation [tokens, 2, pairs]; out [tokens, heads * head_dim].
+    `arrived` has a counter for each sequence's each key-value head, which is zero before and after.
+    """
+    units = num_seqs * heads.kv_heads
+    assert qkv.shape[1] == (heads.num_heads + 2 * heads.kv_heads) * heads.head_dim and len(arrived) >= units
+    assert qkv.is_contiguous() and rotation.is_contiguous() and out.is_contiguous()
+    partial = rotation
+    if split.num_splits > 1:
+        partial = rotation.new_empty(units, heads.group, split.num_splits, heads.head_dim + 16)
+    block_g = triton.next_power_of_2(heads.group)
+    _decode_attention[units, split.num_splits](
+        qkv, rotation, *heads.gains, pages.addresses, pages.block_tables, pages.table_start, pages.seq_lens,
+        partial, arrived, out, *heads.scalars, **heads.constants(pages, rotation),
+        BLOCK_G=block_g, BLOCK_M=max(16, block_g), BLOCK_N=split.block_n, SPLITS=split.num_splits,
+        PREFETCH=int(units * split.num_splits <= PREFETCH_UP_TO),
+        num_warps=split.num_warps, num_stages=split.num_stages, PDL=pdl, launch_pdl=pdl,
+    )  # fmt: skip

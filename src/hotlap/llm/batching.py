@@ -1,0 +1,135 @@
+"""Continuous batching for independent requests: `hotlap.generate`, and transformers' `generate_batch`."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from hotlap.engine.request_sampler import RequestSampler
+from hotlap.engine.sequence import Sequence
+from hotlap.errors import Unsupported
+from hotlap.graphs.record import named_arguments
+from hotlap.hf import compat
+from hotlap.hf.generate_batch import BatchCall
+from hotlap.hf.requests import Completion, Request, RequestReader
+from hotlap.llm.plan import Plan
+from hotlap.llm.routing import TunedGenerate
+from hotlap.tuning.attach import Override, this_thread
+
+ONE_AT_A_TIME = "Requests ran one at a time, because batch_sizes has no size above 1."
+
+
+def generate(
+    target: Any, tuned: TunedGenerate, requests: object, tokenizer: Any, progress: bool | None, options: dict[str, Any]
+) -> list[Completion]:
+    """`target` is the tuned model, or a PEFT model around it."""
+    read = RequestReader(tuned.owner, tuned.preparer, tokenizer, options).read_all(requests)
+
+    def prepare(plan: Plan) -> Callable[[], list[Completion]]:
+        if compat.adapter_changes_prompts(target):
+            raise Unsupported("the adapter works on each call's prompt, as prompt tuning does")
+        return functools.partial(_batched, tuned, plan, read, progress)
+
+    def stock() -> list[Completion]:
+        return [_alone(target, request) for request in _bar(progress, read)]
+
+    completions: list[Completion] = tuned.route(prepare, stock)
+    if tokenizer is None:
+        return completions
+    decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
+    return [dataclasses.replace(completion, text=decode(completion.tokens)) for completion in completions]
+
+
+class TunedGenerateBatch(Override):
+    def __init__(self, tuned: TunedGenerate) -> None:
+        super().__init__(tuned.owner, "generate_batch", tuned.findings)
+        self.tuned = tuned
+        self.signature = inspect.signature(self.original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = named_arguments(self.signature, args, kwargs)
+
+        def prepare(plan: Plan) -> Callable[[], Any]:
+            call = BatchCall(self.owner, self.tuned.preparer, arguments)
+            progress = arguments.get("progress_bar", self.signature.parameters["progress_bar"].default)
+            return lambda: call.results(_batched(self.tuned, plan, call.requests, bool(progress)))
+
+        return self.tuned.route(prepare, lambda: self.original(*args, **kwargs))
+
+
+def overrides(tuned: TunedGenerate) -> list[Override]:
+    """A model's own `generate_batch` is left alone."""
+    is_stock = type(tuned.owner).generate_batch.__module__.startswith("transformers.")
+    return [tuned, TunedGenerateBatch(tuned)] if is_stock else [tuned]
+
+
+def _batched(tuned: TunedGenerate, plan: Plan, requests: list[Request], progress: bool | None) -> list[Completion]:
+    parts = plan.parts
+    if len(requests) > 1 and parts.policy.max_rows == 1 and ONE_AT_A_TIME not in tuned.findings.notes:
+        tuned.findings.notes.append(ONE_AT_A_TIME)
+    sampler = RequestSampler(parts.spec.device)
+    engine = parts.engine(plan.runners, sampler, rope_switch=compat.long_rope_switch(parts.model.config))
+    for index, request in enumerate(requests):
+        sequence = Sequence.of(index, request.prompt, request.max_new_tokens)
+        engine.scheduler.check_fits(sequence)
+        sampler.add(sequence, request.params)
+        engine.add(sequence)
+
+    completions: dict[int, Completion] = {}
+    num_tokens = 0
+    with _bar(progress, total=len(requests)) as bar:
+        while engine.has_work:
+            for sequence in engine.step():
+                logprobs = sampler.pop_logprobs(sequence)
+                completions[sequence.index] = _completion(requests[sequence.index], sequence.new_tokens, logprobs)
+                num_tokens += len(sequence.tokens) - sequence.prompt_len
+                bar.set_postfix_str(f"{num_tokens:,} tokens", refresh=False)
+                bar.update()
+    return [completions[index] for index in range(len(requests))]
+
+
+def _alone(model: Any, request: Request) -> Completion:
+    """Through the stock code."""
+    ids = torch.frombuffer(bytearray(request.prompt), dtype=torch.int32).long()[None].to(model.device)
+    options = request.options | {"output_logits": request.params.logprobs, "return_dict_in_generate": True}
+    with _seeded(request.params.seed, model.device), _unrouted():
+        out = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
+    tokens = out.sequences[0, ids.shape[1] :].tolist()
+    logprobs = [
+        float(logits[0].log_softmax(-1)[token]) for logits, token in zip(out.logits or (), tokens, strict=False)
+    ]
+    return _completion(request, tokens, logprobs)
+
+
+def _completion(request: Request, tokens: list[int], logprobs: list[float]) -> Completion:
+    reason = "stop" if tokens[-1] in request.params.eos else "length"
+    return Completion(tokens, reason, logprobs if request.params.logprobs else None)
+
+
+def _bar(progress: bool | None, items: Any = None, total: int | None = None) -> Any:
+    return tqdm(items, "Generating", total, unit="request", disable=None if progress is None else not progress)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device] if on_gpu else [], enabled=seed is not None):
+        if seed is not None:
+            (torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator).manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def _unrouted() -> Iterator[None]:
+    """The call has been counted once already."""
+    before = this_thread.tuning
+    this_thread.tuning = True
+    try:
+        yield
+    finally:
+        this_thread.tuning = before

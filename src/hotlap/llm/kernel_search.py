@@ -1,0 +1,140 @@
+"""Builds the fused runner. It searches its launch settings on the user's own card, and keeps them for the next process."""
+
+import dataclasses
+import logging
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from hotlap.backends.capture import Captured, capture
+from hotlap.engine.batch import MAX_ROWS, InputBuffers, Shape
+from hotlap.engine.kv_cache import CacheSpec, KVCache, pages_for
+from hotlap.engine.mode import inference
+from hotlap.engine.sequence import Sequence as TokenSequence
+from hotlap.engine.sequence import Span
+from hotlap.errors import Unsupported
+from hotlap.kernels.search import each_option, fastest, run_in_threads
+from hotlap.kernels.settings import INTERPRETED, Card, Settings
+from hotlap.layers.attention import Attention
+from hotlap.layers.decoder import DECODE_ROWS, FusedRunner, decode_shape
+from hotlap.models.registry import read_model
+from hotlap.tuning.memo import Memo
+from hotlap.tuning.timing import clock, synchronize
+
+log = logging.getLogger("hotlap")
+
+LAYERS = 8  # enough to be far larger than the card's cache
+CONTEXT = 640
+SMALLEST_LAYER = 2**22  # weights; below this the launches take a step's time, whatever the settings
+
+
+def fused_runner(model: Any, spec: CacheSpec) -> FusedRunner:
+    """With the settings of any earlier search."""
+    if model.device.type != ("cpu" if INTERPRETED else "cuda") or torch.version.hip:
+        raise Unsupported("it needs an NVIDIA GPU")
+    decoder, card = read_model(model), Card.of(model.device)
+    if not INTERPRETED and card.capability < 80:
+        raise Unsupported("it needs an Ampere or newer GPU")
+    if model.dtype not in (torch.float16, torch.float32, *(() if INTERPRETED else (torch.bfloat16,))):
+        raise Unsupported(f"it does not compute in {model.dtype}")
+    for layer in decoder.layers:
+        if isinstance(layer, Attention):
+            heads, kept = layer.heads, spec.layers[layer.layer]
+            if (heads.kv_heads, heads.head_dim) * 2 != kept[:4] or (heads.window or 2**62) > (kept.window or 2**62):
+                raise Unsupported(f"layer {layer.layer} attends to other keys than its cache keeps")
+    runner = FusedRunner(decoder, card)
+    for rows, stored in _memo(runner, spec).read().items():
+        if rows.isdecimal() and int(rows) >= 1 and isinstance(stored, dict):
+            options = runner.launch.options(_bucket(int(rows)))
+            found = {role: one for role in options for one in options[role] if _plain(one) == stored.get(role)}
+            if found.keys() == options.keys():
+                runner.launch.note_search(_bucket(int(rows)), found)
+    return runner
+
+
+def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batch_sizes: Sequence[int]) -> None:
+    """Compile all that it will run, side by side, and search the settings for `batch_sizes` if that is worth it."""
+    launch = runner.launch
+    sizes = [rows for rows in dict.fromkeys(map(_bucket, batch_sizes)) if rows not in launch.searched]
+    if (
+        sum(one.weight.numel() for role in ("qkv", "gate_up") for one in launch.linears[role].projections)
+        < SMALLEST_LAYER
+    ):
+        sizes = []
+    sample = Sample(runner, spec, layers=1)
+    jobs = [
+        sample.idle(decode_shape(rows), settings) for rows in sizes for settings in each_option(launch.options(rows))
+    ]
+    shapes = [*runner.prefill_buckets(), *runner.decode_buckets(decode_rows)]
+    distinct = {(shape.num_decodes > 0, str(launch.settings(shape))): shape for shape in shapes}
+    jobs += [sample.idle(shape, launch.settings(shape)) for shape in distinct.values()]
+    synchronize(spec.device)  # The threads may be on another stream.
+    run_in_threads(jobs)
+    synchronize(spec.device)
+
+    memo = _memo(runner, spec)
+    for rows in sizes:
+        log.info("searching the kernels' settings for batch %d on this card", rows)
+        best = fastest(launch.options(rows), Sample(runner, spec, LAYERS).timer([CONTEXT] * rows))
+        launch.note_search(rows, best)
+        memo.write(memo.read() | {str(rows): {role: _plain(one) for role, one in best.items()}})
+
+
+class Sample:
+    """A runner's first layers, which all share one layer's cache."""
+
+    def __init__(self, runner: FusedRunner, spec: CacheSpec, layers: int) -> None:
+        kept = runner.decoder.layers[: layers * len(runner.decoder.layers) // len(spec.layers)]
+        kept = [dataclasses.replace(one, layer=0) if isinstance(one, Attention) else one for one in kept]
+        self.runner = FusedRunner(dataclasses.replace(runner.decoder, layers=kept), runner.launch.card)
+        self.cache = KVCache(dataclasses.replace(spec, layers=spec.layers[:1]))
+        self.first: Captured | None = None
+
+    def idle(self, shape: Shape, settings: Settings) -> Callable[[], object]:
+        """A step with no sequence in it, which is enough to compile its kernels."""
+        batch = InputBuffers(1, self.cache.spec.device).load([], shape)
+
+        def step() -> None:
+            with inference(self.cache.spec.device):
+                self.runner.logits(self.runner(batch, self.cache, settings), settings if shape.num_decodes else None)
+
+        return step
+
+    def timer(self, contexts: list[int]) -> Callable[[Settings], float]:
+        """The seconds of a step of decoding, on random entries, for sequences of these lengths."""
+        device, spans, used = self.cache.spec.device, [], 1
+        for index, context in enumerate(contexts):
+            sequence = TokenSequence.of(index, bytes(4 * (context + 1)), 1)
+            sequence.block_tables = [array("i", range(used, used := used + pages_for(context + 1)))]
+            spans.append(Span(sequence, context, context + 1, 1, context + 1))
+        self.cache.grow(0, used)
+        for pool in (*self.cache.keys, *self.cache.values):
+            pool.normal_(generator=torch.Generator(device).manual_seed(0))
+        batch = InputBuffers(1, device).load(spans, decode_shape(len(spans)))
+
+        def seconds(settings: Settings) -> float:
+            def step() -> None:
+                self.runner.logits(self.runner(batch, self.cache, settings), settings)
+
+            replay = capture(step, share_with=self.first)
+            self.first = self.first or replay
+            return min(clock(replay, device, 3) for _ in range(4))
+
+        return seconds
+
+
+def _bucket(rows: int) -> int:
+    return next((size for size in DECODE_ROWS if rows <= size), MAX_ROWS)
+
+
+def _memo(runner: FusedRunner, spec: CacheSpec) -> Memo:
+    linears = [runner.launch.linears[role] for role in ("qkv", "out", "gate_up", "down", "head")]
+    shapes = [(one.weight.shape, one.weight.dtype) for linear in linears for one in linear.projections]
+    return Memo("kernels", runner.launch.card, triton.__version__, spec.layers[0][:4], spec.dtype, shapes)
+
+
+def _plain(option: object) -> list[int]:
+    return list(vars(option).values())

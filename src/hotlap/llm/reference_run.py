@@ -1,0 +1,170 @@
+"""Runs the untouched model: to record its graphs, and for the outputs that candidates are held to."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from transformers import DynamicCache
+
+from hotlap.engine.batch import MAX_TOKENS
+from hotlap.engine.engine import Engine
+from hotlap.engine.lockstep import Lockstep
+from hotlap.engine.runner import Runners
+from hotlap.engine.sampler import Draw, Sampler
+from hotlap.engine.sequence import Sequence as TokenSequence
+from hotlap.engine.speculation import Drafter
+from hotlap.graphs.graph import Graph
+from hotlap.graphs.record import recording
+from hotlap.hf import compat
+from hotlap.hf.forward import Forward
+from hotlap.hf.options import Prompt
+from hotlap.tuning.reference import detached, reference_dtype, upcast
+from hotlap.tuning.verify import Expectation, relative_error
+
+# Overrides whatever the model's own generation config asks for.
+GREEDY = {
+    "do_sample": False, "num_beams": 1, "num_return_sequences": 1, "penalty_alpha": None, "stop_strings": None,
+    "max_time": None, "exponential_decay_length_penalty": None,
+    "prompt_lookup_num_tokens": None, "max_length": None,
+}  # fmt: skip
+PREFILL, DECODE = slice(0, 1), slice(1, None)  # a reference run's steps
+
+
+def random_prompt(model: Any, length: int, pads: Sequence[int], seed: int = 0) -> dict[str, torch.Tensor]:
+    """It leaves the global random state alone."""
+    generator = torch.Generator().manual_seed(seed)
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    ids = torch.randint(vocabulary, (len(pads), length), generator=generator, device="cpu")
+    mask = torch.arange(length, device="cpu") >= torch.tensor(pads, device="cpu")[:, None]
+    return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
+
+
+def _generate(model: Any, prompt: dict[str, torch.Tensor], new_tokens: int, **options: Any) -> Any:
+    options |= GREEDY | {"eos_token_id": None, "pad_token_id": 0, "disable_compile": True}
+    return type(model).generate(model, **prompt, max_new_tokens=new_tokens, **options)
+
+
+def phase_of(arguments: dict[str, Any]) -> str:
+    # A reused static cache already holds tensors at prefill, and a prompt can be one token long, so only the
+    # position at which the call starts tells the phase.
+    if (positions := arguments.get("cache_position")) is not None:
+        return "decode" if int(positions[0]) else "prefill"
+    cache = compat.cache_in(arguments)
+    return "decode" if cache is not None and int(cache.get_seq_length()) else "prefill"
+
+
+def record_graphs(model: Any, cache: str, batch_sizes: Sequence[int]) -> list[Graph]:
+    options = {"use_cache": cache != "no_cache", "cache_implementation": None if cache == "no_cache" else cache}
+    with recording(model, phase_of) as graphs:
+        for index, batch in enumerate([*batch_sizes] * (2 if len(batch_sizes) == 1 else 1)):
+            compat.forget_static_cache_length(model)
+            length = 5 + index
+            new_tokens = min(20 if options["use_cache"] else 2, compat.positions_of(model.config) - length)
+            _generate(model, random_prompt(model, length, [0] * batch), new_tokens, **options)
+    compat.forget_static_cache_length(model)
+    return graphs
+
+
+def ignores_padding(model: Any) -> bool:
+    """Whether padding on the left leaves its results as they are. One that counts positions by itself may not."""
+    forward = Forward(model)
+    if forward.takes_positions:
+        return True
+    ids = random_prompt(model, 7, [0])["input_ids"]
+    plain = forward.span(ids[:, 3:], 0, ids.new_zeros(1), False, None)
+    padded = forward.span(ids, 0, ids.new_full((1,), 3), True, None)
+    return relative_error([padded], [plain]) < (1e-4 if reference_dtype(model.dtype, model.device) is None else 0.03)
+
+
+class MakesEngines(Protocol):
+    def engine(self, runners: Runners, sampler: Sampler, drafter: Drafter | None = None, **policy: Any) -> Engine: ...
+
+
+class Forced(Lockstep):
+    """Feeds the given tokens [batch, steps] whatever the logits, which it keeps. As a drafter it is always right."""
+
+    def __init__(self, rows: list[TokenSequence], tokens: torch.Tensor) -> None:
+        super().__init__(rows)
+        self.tokens = tokens.int()
+        self.logits: list[torch.Tensor] = []
+        self.tally: Counter[str] = Counter()
+
+    def draw(self, logits: torch.Tensor) -> Draw:
+        self.logits.append(logits.to(torch.float32, copy=True))
+        return Draw(self.rows, self.tokens[:, len(self.logits) - 1].contiguous())
+
+    def propose(self, sequence: TokenSequence) -> tuple[int, ...]:
+        return tuple(self.tokens[0, len(self.logits) : -1].tolist())
+
+
+def forced(
+    parts: MakesEngines, runners: Runners, prompt: Prompt, tokens: torch.Tensor, as_drafts: bool = False, **policy: Any
+) -> tuple[Engine, Forced]:
+    rows = replace(prompt, new_tokens=tokens.shape[1]).sequences()
+    sampler = Forced(rows, tokens)
+    engine = parts.engine(runners, sampler, sampler if as_drafts else None, lockstep=True, **policy)
+    for row in rows:
+        engine.add(row)
+    return engine, sampler
+
+
+@dataclass(frozen=True)
+class ReferenceRun:
+    """A prompt, the tokens with which the stock model continued it, and its logits before each of them."""
+
+    prompt: Prompt
+    tokens: torch.Tensor  # [batch, steps]
+    logits: torch.Tensor  # [batch, steps, vocabulary]
+    reference: torch.Tensor | None  # the same logits in higher precision
+
+    @classmethod
+    def take(cls, model: Any, length: int, pads: Sequence[int], steps: int, seed: int = 0) -> "ReferenceRun":
+        inputs = random_prompt(model, length, pads, seed)
+        options = {"return_dict_in_generate": True, "output_logits": True, "cache_implementation": None}
+        out = _generate(model, inputs, steps, use_cache=True, **options)
+        ids, logits = out.sequences, torch.stack(out.logits, 1)
+        del out  # It holds the cache.
+        reference = None
+        if (dtype := reference_dtype(model.dtype, model.device)) is not None:
+            with upcast(wide := detached(model), dtype), torch.no_grad():
+                left = torch.tensor(pads, device=model.device)
+                reference = Forward(wide).span(ids[:, :-1], 0, left, any(pads), None, keep=steps)
+        return cls(Prompt(inputs["input_ids"], tuple(pads), steps), ids[:, length:], logits, reference)
+
+    def continued_by(self, model: Any, twin: Any) -> "ReferenceRun":
+        """The logits for the same tokens, where `model` reads the prompt and `twin` everything after it."""
+        ids, pads = self.prompt.inputs, torch.tensor(self.prompt.pads, device=model.device)
+        pieces = [
+            (detached(model), ids, 0, 1),
+            (detached(twin), self.tokens[:, :-1], ids.shape[1], self.tokens.shape[1] - 1),
+        ]
+
+        def logits(dtype: torch.dtype | None) -> torch.Tensor:
+            cache, found = DynamicCache(config=model.config), []
+            for reader, inputs, start, keep in pieces:
+                with upcast(reader, dtype) if dtype else contextlib.nullcontext():
+                    found.append(Forward(reader).span(inputs, start, pads, any(self.prompt.pads), cache, keep))
+            return torch.cat(found, 1)
+
+        reference = None if self.reference is None else logits(self.reference.dtype)
+        return replace(self, logits=logits(None).float(), reference=reference)
+
+    @property
+    def best_logits(self) -> torch.Tensor:
+        return self.logits if self.reference is None else self.reference
+
+    def expectation(self, steps: slice) -> Expectation:
+        if self.reference is None:
+            return Expectation.exact(self.logits[:, steps], same_argmax=True)
+        return Expectation.like_stock(self.logits[:, steps], self.reference[:, steps])
+
+    def replay(self, parts: MakesEngines, runners: Runners, steps: slice, as_drafts: bool = False) -> torch.Tensor:
+        """The runners' logits when they are fed the same tokens. A padded prompt is also cut into chunks."""
+        num_tokens = self.prompt.inputs.numel() - sum(self.prompt.pads)
+        policy = {"max_tokens": min(MAX_TOKENS, num_tokens // 2 + 1)} if any(self.prompt.pads) else {}
+        engine, sampler = forced(parts, runners, self.prompt, self.tokens[:, : steps.stop], as_drafts, **policy)
+        engine.run()
+        return torch.stack(sampler.logits, 1)[:, steps]

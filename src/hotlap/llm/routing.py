@@ -1,0 +1,166 @@
+"""Stands in for a tuned model's `generate`, and sends each call down the fast path or to the stock code."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from hotlap.engine.mode import inference
+from hotlap.errors import Unsupported
+from hotlap.graphs.record import named_arguments
+from hotlap.hf import compat
+from hotlap.hf.caches import copy_in, copy_out
+from hotlap.hf.options import CALLBACKS, check_tokens, length_limit, read_lookup, read_prompt, read_rope_switch, screen
+from hotlap.hf.rectangle import Observers, RectangleSampler
+from hotlap.llm.plan import Plan
+from hotlap.tuning.attach import Override, this_thread
+from hotlap.tuning.report import Findings
+
+STALL_SECONDS = 5.0
+NO_DRAFTS = "Prompt lookup drafts nothing: compiled steps are faster than checking drafts in eager."
+
+
+class TunedGenerate(Override):
+    def __init__(self, model: Any, findings: Findings, plan: Plan | str) -> None:
+        """`plan` is the reason if there is no fast path at all."""
+        super().__init__(model, "generate", findings)
+        self.plan = plan
+        self.signature = inspect.signature(self.original)
+        self.preparer = compat.Preparer(model)
+        self.loop_signature = inspect.signature(functools.partial(self._accept, None, None))  # type: ignore[arg-type]
+        self.lock = threading.RLock()
+        self.running = False
+        if isinstance(plan, Plan):
+            plan.parts.executor.report_to(findings.notes)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if this_thread.tuning:
+            return self.original(*args, **kwargs)
+        arguments = named_arguments(self.signature, args, kwargs)
+        check_tokens(self.owner, arguments)
+        return self.route(functools.partial(self._prepare, arguments), lambda: self.original(*args, **kwargs))
+
+    def close(self) -> None:
+        with self.lock:
+            self.plan = "the model was untuned"
+
+    def route(self, prepare: Callable[[Plan], Callable[[], Any]], stock: Callable[[], Any]) -> Any:
+        """Make one call. `prepare` does whatever may rule the fast path out, none of which the caller can notice."""
+        with contextlib.ExitStack() as turn:
+            try:
+                plan = self._take_turn(turn)
+                finish = prepare(plan)
+            except Unsupported as reason:
+                self.findings.count_fallback(str(reason))
+            else:
+                self.findings.count_tuned()
+                with self._using(plan):
+                    return finish()
+        return stock()
+
+    def _take_turn(self, turn: contextlib.ExitStack) -> Plan:
+        if isinstance(plan := self.plan, str):
+            raise Unsupported(plan)
+        if torch.is_autocast_enabled(self.owner.device.type):
+            raise Unsupported("autocast is on")
+        while True:  # The call in front may have a callback that is waiting for this one.
+            before = self.findings.tuned_calls, plan.parts.executor.num_steps
+            if self.lock.acquire(timeout=STALL_SECONDS):
+                break
+            if before == (self.findings.tuned_calls, plan.parts.executor.num_steps):
+                raise Unsupported("another thread's call had stalled")
+        turn.callback(self.lock.release)
+        if self.running:
+            raise Unsupported("generate() was called from inside another call of it")
+        plan.follow_changes()
+        return plan
+
+    @contextlib.contextmanager
+    def _using(self, plan: Plan) -> Iterator[None]:
+        self.running = True
+        failed = True
+        try:
+            with inference(self.owner.device):
+                try:
+                    yield
+                    failed = False
+                finally:  # After an error the cache may be halfway through growing.
+                    plan.parts.executor.end_call(free_cache=failed)
+        finally:
+            self.running = False
+
+    def _prepare(self, arguments: dict[str, Any], plan: Plan) -> Callable[[], Any]:
+        # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
+        loop = compat.with_signature(functools.partial(self._accept, plan, arguments), self.loop_signature)
+        return screen(self.preparer, arguments)(custom_generate=loop)  # type: ignore[no-any-return]
+
+    def _accept(
+        self,
+        plan: Plan,
+        arguments: dict[str, Any],
+        _: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **prepared: Any,
+    ) -> Callable[[], Any]:
+        model, parts, config = self.owner, plan.parts, generation_config
+        max_length = length_limit(stopping_criteria)
+        prompt = read_prompt(model, input_ids, prepared, arguments.get("attention_mask"), max_length)
+        if len(input_ids) > 1 and max(parts.batch_sizes) == 1:
+            raise Unsupported("it was not tuned for batches: see batch_sizes")
+        if any(prompt.pads) and not parts.may_pad:
+            raise Unsupported("padding changes this model's results: use rows of equal length, or hotlap.generate")
+        wants_cache = config.return_dict_in_generate or compat.cache_in(arguments) is not None
+        if parts.cache != "static" and (wants_cache or prompt.inputs.dim() != 2):
+            raise Unsupported('the call uses a cache or embeddings, which needs tuning with cache="static"')
+        rope_switch = read_rope_switch(model, prompt)
+        drafter = read_lookup(model, prompt, input_ids, config)
+        if drafter and parts.cache != "static":
+            raise Unsupported('the call asks for prompt lookup, which needs tuning with cache="static"')
+        if drafter and not plan.runners.decode.checks_drafts:
+            drafter = None
+            if NO_DRAFTS not in self.findings.notes:
+                self.findings.notes.append(NO_DRAFTS)
+        if drafter:
+            plan.verify_drafts(1 + drafter.num_drafts)
+        cache = compat.cache_in(prepared) if wants_cache else None
+        observers = Observers(
+            streamer=arguments.get("streamer"),
+            callbacks=any(arguments.get(name) for name in CALLBACKS),
+            scores=bool(config.return_dict_in_generate and config.output_scores),
+            logits=bool(config.return_dict_in_generate and config.output_logits),
+            cache=cache is not None,
+        )
+
+        def finish() -> Any:
+            if observers.streamer is not None:
+                observers.streamer.put(input_ids.cpu())
+            rows, start, end = prompt.sequences(), prompt.start, prompt.end
+            sampler = RectangleSampler(model, rows, input_ids, config, logits_processor, stopping_criteria, observers)
+            engine = parts.engine(plan.runners, sampler, drafter, lockstep=True, rope_switch=rope_switch)
+            for row in rows:
+                row.keeps_cache = observers.cache
+                engine.add(row)
+            if start:
+                for row, pad in zip(rows, prompt.pads, strict=True):
+                    engine.scheduler.start_at(row, max(0, start - pad))
+                copy_in(prompt.past, parts.executor.cache, rows, prompt.pads)
+            engine.run()
+            if drafter:
+                self.findings.count_drafts(drafter.tally)
+            if cache is not None:
+                copy_out(parts.executor.cache, rows, prompt.pads, start, end + len(sampler.columns) - 1, cache)
+            if observers.streamer is not None:
+                observers.streamer.end()
+            if not config.return_dict_in_generate:
+                return sampler.sequences()
+            scores, logits = sampler.kept(sampler.scores), sampler.kept(sampler.logits)
+            return compat.generation_output(cache, sequences=sampler.sequences(), scores=scores, logits=logits)
+
+        return finish
