@@ -7,9 +7,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from transformers import AutoConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from tests.models import BASE
+from hotlap.cli import main
+from tests.models import BASE, tiny
 
 SMALL = ["--random_weights", "--backends", "eager", "--iterations", "1", "--warmup_iters", "0"]
 
@@ -23,6 +25,12 @@ def hurried(env):
     """For tests that start many processes. Compilers have tests of their own."""
     folders = [str(Path(__file__).parents[1] / "quick_start"), env.get("PYTHONPATH")]
     return env | {"PYTHONPATH": ":".join(filter(None, folders)), "TORCHDYNAMO_DISABLE": "1"}
+
+
+def add_tokenizer(folder, **settings):
+    words = Tokenizer(models.WordLevel({"a": 3, "b": 4}, "a"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, **settings).save_pretrained(folder)
 
 
 class Desk:
@@ -56,6 +64,23 @@ class Desk:
             if process.poll() is None:
                 for one in [*psutil.Process(process.pid).children(recursive=True), process]:
                     one.kill()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, quick):
+    monkeypatch.chdir(tmp_path)
+    tiny().config.save_pretrained("=[red]tiny")
+    return "=[red]tiny"
+
+
+@pytest.fixture
+def hotlap(capsys):
+    def run(*words):
+        with pytest.raises(SystemExit) as stop:
+            main([str(word) for word in words])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -73,7 +73,7 @@ def test_text_stays_text_in_a_csv(tmp_path_factory, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("", "leave out --resume"), ('{"version": 1}', "leave out"), ('{"version": 2}', "upgrade")]
+    ("text", "message"), [("", "leave out --resume"), ('{"version": 1}', "leave out"), ('{"version": 3}', "upgrade")]
 )
 def test_a_damaged_or_newer_file_is_not_resumed(tmp_path, text, message):
     (path := tmp_path / "rows.json").write_text(text)

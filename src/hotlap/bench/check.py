@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from hotlap.bench.spec import Lengths, ModelSpec, Scenario
+from hotlap.bench.spec import Lengths, ModelSpec, Scenario, Workload
+from hotlap.bench.workloads import padded_length, request_lengths
+from hotlap.errors import HotlapError
 
 
 class Checked(NamedTuple):
@@ -26,10 +28,24 @@ def check_model(spec: ModelSpec, backends: Sequence[str] | None, lengths: Sequen
 def checked(spec: ModelSpec, scenario: Scenario) -> Checked:
     from hotlap.bench.loading import tokenize
 
-    config = check_model(spec, scenario.backends, () if scenario.prompts else scenario.lengths)
+    pairs = [load for load in scenario.lengths if isinstance(load, Lengths)]
+    config = check_model(spec, scenario.backends, () if scenario.prompts else pairs)
     if not scenario.prompts:
+        _check_workloads(spec, config, scenario)
         return Checked(config, scenario, None)
-    new_tokens = scenario.lengths[0].osl
-    prompts = tokenize(spec, config, scenario.prompts, new_tokens)
-    lengths = Lengths(round(statistics.mean(map(len, prompts))), new_tokens)
-    return Checked(config, replace(scenario, lengths=[lengths]), prompts)
+    (load,) = scenario.lengths
+    prompts = tokenize(spec, config, scenario.prompts, load.osl)
+    load = load._replace(isl=round(statistics.mean(map(len, prompts))))
+    return Checked(config, replace(scenario, lengths=[load]), prompts)
+
+
+def _check_workloads(spec: ModelSpec, config: Any, scenario: Scenario) -> None:
+    from hotlap.llm.compat import positions_of
+
+    positions = positions_of(config)
+    for load in scenario.lengths:
+        if isinstance(load, Workload) and (needed := padded_length(request_lengths(load, None))) > positions:
+            raise HotlapError(
+                f'--workload {load} needs {needed} positions, but "{spec.model_id}" has {positions}: '
+                "choose another workload or model"
+            )

@@ -7,31 +7,34 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 
 from hotlap import api
-from hotlap.bench import meters
+from hotlap.bench import calls, meters
+from hotlap.bench.ceiling import Weights, ceiling
 from hotlap.bench.check import checked
 from hotlap.bench.loading import load_model
 from hotlap.bench.results import Results, Row
-from hotlap.bench.spec import Lengths, ModelSpec, Scenario
-from hotlap.errors import HotlapError, Unsupported
+from hotlap.bench.spec import Lengths, Load, ModelSpec, Scenario, Workload
+from hotlap.bench.workloads import padded_length, request_lengths
+from hotlap.errors import Unsupported
 from hotlap.llm import compat
 from hotlap.llm.limit import fastest_step
-from hotlap.llm.stock import GREEDY, layout_of, random_prompt
-from hotlap.tuning.timing import clock, read_bandwidth
+from hotlap.llm.stock import layout_of, random_prompt
+from hotlap.tuning.timing import read_bandwidth
 
 log = logging.getLogger("hotlap")
 
 
 class Bench:
-    """A model that is loaded and, for `aot`, tuned."""
+    """A model that is loaded and, for `aot`, tuned once. `measure` takes each of the scenario's `lengths` in turn."""
 
     def __init__(self, spec: ModelSpec, scenario: Scenario, all_must_fit: bool = True) -> None:
         config, scenario, self.prompts = checked(spec, scenario)
-        self.spec, self.scenario, self.seeds = spec, scenario, itertools.count(1)
-        tokens = (max if all_must_fit else min)(map(sum, scenario.lengths))
-        cached = 0 if scenario.cache == "no_cache" else scenario.batch_size * tokens
+        self.spec = spec
+        self.scenario = scenario
+        self.seeds = itertools.count(1)
+        cached = (max if all_must_fit else min)(map(self._cached_tokens, scenario.lengths))
         self.model = load_model(spec, config, cached)
         self.bare = self.model.get_base_model() if spec.adapter else self.model
         self.device = self.model.device
@@ -41,35 +44,38 @@ class Bench:
             "adapter": spec.adapter,
             "read_bandwidth": read_bandwidth(self.device),
         }
+        if scenario.has_workload:
+            self.environment["matrix_rate"] = meters.matrix_rate(self.device, self.model.dtype)
+            self.bare.generation_config = GenerationConfig()  # A checkpoint's own settings would change the work.
         meters.take_peak_memory(self.device)
         if scenario.name == "aot":
             api.tune(
                 self.model,
                 cache=scenario.cache,
-                batch_sizes=[scenario.batch_size],
+                batch_sizes=None if scenario.has_workload else [scenario.batch_size],
                 backends=scenario.backends,
                 quantize=scenario.quantize,
             )
         self.tuning_peak = meters.take_peak_memory(self.device)
 
-    def measure(self, lengths: Lengths) -> Results:
+    def measure(self, load: Load) -> Results:
         scenario = self.scenario
-        log.info("%s, batch %d, %s: %s", self.spec.model_id, scenario.batch_size, scenario.kind, lengths)
+        log.info("%s, batch %d, %s: %s", self.spec.model_id, scenario.batch_size, scenario.kind, load)
         compat.forget_static_cache_length(self.bare)
-        warmup = sum(self._time(lengths) for _ in range(scenario.warmup_iters))
+        warmup = sum(self._time(load) for _ in range(scenario.warmup_iters))
         with meters.other_users(self.device) as watch, meters.compilations() as compiled:
-            times = [self._time(lengths) for _ in range(scenario.iterations)]
-        first_token = statistics.median(self._time(Lengths(lengths.isl, 1)) for _ in range(3))
+            times = [self._time(load) for _ in range(scenario.iterations)]
+        first_token = None if isinstance(load, Workload) else self._first_token(load)
         peak = max(self.tuning_peak, meters.take_peak_memory(self.device))
         report = api.report(self.model).to_dict() if scenario.name == "aot" else None
         backend = _backend(report)
         quantization = report["quantization"] or {} if report and backend != "stock" else {}
-        speed = scenario.batch_size * lengths.osl / statistics.mean(times)
-        limit = self._limit(lengths, quantization.get("weight_bytes"))
+        speed = self._new_tokens(load) / statistics.mean(times)
+        limit = self._limit(load, quantization.get("weight_bytes"))
         row = Row.of(
             self.spec,
             scenario,
-            lengths,
+            load,
             card=meters.card_name(self.device),
             device=self.environment["device"],
             dtype=self.environment["dtype"],
@@ -91,11 +97,51 @@ class Bench:
             same_top_token=quantization.get("same_top_token"),
         )
         entry = {"model": row.model, "batch_size": row.batch_size, "quantize": row.quantize, "report": report}
+        if row.workload:
+            entry["continuous"] = True
         return Results(self.environment, [row], [entry] if report else [])
 
-    def _time(self, lengths: Lengths) -> float:
-        """Seconds per call, over one random batch or over all of the user's prompts."""
-        return statistics.mean(self._call(prompt, lengths.osl) for prompt in self._batches(lengths.isl))
+    def _cached_tokens(self, load: Load) -> int:
+        """The fewest that the KV cache must hold at once."""
+        scenario = self.scenario
+        if scenario.cache == "no_cache":
+            return 0
+        if isinstance(load, Lengths):
+            return scenario.batch_size * sum(load)
+        requests = request_lengths(load, self.prompts)
+        size = 1 if scenario.name == "aot" else scenario.batch_size
+        batches = [requests[start : start + size] for start in range(0, len(requests), size)]
+        return max(len(batch) * padded_length(batch) for batch in batches)
+
+    def _new_tokens(self, load: Load) -> int:
+        """In the time that `_time` gives. What a padded batch generates past a request's end does not count."""
+        if isinstance(load, Lengths):
+            return self.scenario.batch_size * load.osl
+        return sum(request.osl for request in request_lengths(load, self.prompts))
+
+    def _first_token(self, lengths: Lengths) -> float:
+        return statistics.median(self._time(Lengths(lengths.isl, 1)) for _ in range(3))
+
+    def _time(self, load: Load) -> float:
+        """Seconds for a whole workload. For a pair, per call: over one random batch or all of the user's prompts."""
+        if isinstance(load, Workload):
+            return self._time_workload(load)
+        options = self._cache_options()
+        return statistics.mean(
+            calls.time_batch(self.model, prompt, load.osl, options) for prompt in self._batches(load.isl)
+        )
+
+    def _time_workload(self, load: Workload) -> float:
+        options: dict[str, Any]
+        if self.prompts:
+            requests = [calls.Request(input_ids=ids, max_new_tokens=load.osl) for ids in self.prompts]
+            options = {"do_sample": False}
+        else:
+            requests = calls.random_requests(self.model, request_lengths(load, None), next(self.seeds))
+            options = calls.SAMPLING
+        if self.scenario.name == "aot":
+            return calls.time_continuous(self.model, requests, options)
+        return calls.time_padded(self.model, requests, self.scenario.batch_size, options | self._cache_options())
 
     def _batches(self, length: int) -> Iterator[dict[str, torch.Tensor]]:
         batch = self.scenario.batch_size
@@ -103,33 +149,31 @@ class Bench:
             yield random_prompt(self.model, length, [0] * batch, next(self.seeds))
             return
         for start in range(0, len(self.prompts), batch):
-            rows = [torch.tensor(self.prompts[(start + row) % len(self.prompts)]) for row in range(batch)]
-            parts = {"input_ids": rows, "attention_mask": [torch.ones_like(row) for row in rows]}
-            yield {name: pad_sequence(part, True, padding_side="left").to(self.device) for name, part in parts.items()}
+            rows = [self.prompts[(start + row) % len(self.prompts)] for row in range(batch)]
+            yield calls.left_padded(rows, self.device)
 
-    def _call(self, prompt: dict[str, torch.Tensor], new_tokens: int) -> float:
+    def _cache_options(self) -> dict[str, Any]:
         cache = self.scenario.cache
-        options = GREEDY | {
-            "max_new_tokens": new_tokens,
-            "eos_token_id": self.model.get_input_embeddings().weight.shape[0],  # It is checked for, and cannot occur.
-            "pad_token_id": 0,
+        return {
             "use_cache": cache != "no_cache",
             "cache_implementation": cache if self.scenario.name == "vanilla" and cache != "no_cache" else None,
-            "return_dict_in_generate": False,
         }
-        outputs = []
-        seconds = clock(lambda: outputs.append(self.model.generate(**prompt, **options)), self.device)
-        if (count := outputs[0].shape[1] - prompt["input_ids"].shape[1]) != new_tokens:
-            raise HotlapError(f"generate() gave {count} tokens, not {new_tokens}")
-        return seconds
 
-    def _limit(self, lengths: Lengths, weights: int | None) -> float | None:
+    def _limit(self, load: Load, weights: int | None) -> float | None:
         try:
             layout = layout_of(self.bare)
         except Unsupported:
             return None
+        if isinstance(load, Workload):
+            return ceiling(
+                request_lengths(load, self.prompts),
+                Weights.of(self.bare, weights),
+                layout.bytes_read,
+                read_bandwidth(self.device),
+                meters.matrix_rate(self.device, self.model.dtype),
+            )
         batch = self.scenario.batch_size
-        return batch / fastest_step(self.bare, layout, batch, lengths.isl + lengths.osl // 2, weights)
+        return batch / fastest_step(self.bare, layout, batch, load.isl + load.osl // 2, weights)
 
 
 def _backend(report: dict[str, Any] | None) -> str:

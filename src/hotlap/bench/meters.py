@@ -1,6 +1,7 @@
 """What a benchmark watches beside the clock: compilations, memory, other users of the card, and the machine."""
 
 import contextlib
+import functools
 import platform
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ from torch._dynamo.utils import counters
 
 from hotlap.gpus.watch import Watch, watch_card
 from hotlap.tuning.meters import package_version, processor_facts, take_gpu_peak
+from hotlap.tuning.timing import clock
+
+LONGEST_PRODUCT = 0.01  # seconds
 
 
 @contextlib.contextmanager
@@ -38,6 +42,20 @@ def take_peak_memory(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@functools.cache
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """Floating-point operations per second in the device's fastest product of square matrices."""
+    best = 0.0
+    for size in (256, 512, 1024, 2048, 4096, 8192):
+        matrix = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
+        product = functools.partial(torch.nn.functional.linear, matrix, matrix)
+        seconds = min(clock(product, device, 10 if device.type == "cuda" else 1) for _ in range(5))
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > LONGEST_PRODUCT:
+            break
+    return best
 
 
 def other_users(device: torch.device) -> contextlib.AbstractContextManager[Watch]:

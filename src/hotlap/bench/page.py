@@ -8,7 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from hotlap.bench import summary
-from hotlap.bench.results import Results, Row
+from hotlap.bench.results import Group, Results, Row
 from hotlap.tuning.tables import cell, report_tables, table
 
 
@@ -29,7 +29,8 @@ def page(results: Results, data: str) -> str:
 <main>
 <h1>hotlap benchmark</h1>
 <p class="lead">Tokens per second of a whole <code>generate()</code> call. <b>aot</b> is hotlap, and <b>vanilla</b> is
-stock transformers. The limit is what the device's measured memory bandwidth allows.</p>
+stock transformers. The limit is what the device's measured memory bandwidth allows. For a workload of many
+requests, the ceiling also counts its measured rate of matrix arithmetic.</p>
 {"".join(sections)}{environment}
 </main>
 <script type="application/json" id="results">{data}</script>
@@ -44,19 +45,20 @@ def _section(results: Results, rows: list[Row]) -> Iterator[str]:
     yield from (f'<p class="remark">{escape(line)}</p>' for line in summary.remarks(rows))
     yield from map(_table, reversed(summary.tables(results, rows)))
     for one in sorted(results.reports, key=lambda one: bool(one.get("quantize"))):
-        if (one["model"], one["batch_size"]) == (rows[0].model, rows[0].batch_size):
+        if Group.of_report(one) == rows[0].group:
             yield from _tuning(one["report"], one.get("quantize"))
     yield f'<p class="lead">{escape(rows[0].setup)}</p></section>'
 
 
 def _chart(results: Results, rows: list[Row]) -> Iterator[str]:
+    bound = "ceiling" if rows[0].workload else "limit"
     limits: dict[str, float] = {}  # Quantised weights are fewer bytes, so they have a limit of their own.
     for row in sorted(rows, key=lambda row: bool(row.quantize)):
-        name = "limit" if row.logit_change is None else f"limit {row.quantize}"
+        name = bound if row.logit_change is None else f"{bound} {row.quantize}"
         if row.limit_tokens_per_second:
             limits[name] = max(limits.get(name, 0), row.limit_tokens_per_second)
     top = max([*limits.values(), *(row.tokens_per_second or 0 for row in rows)])
-    yield f"<figure><figcaption>{rows[0].isl:,} tokens in, {rows[0].osl:,} out</figcaption>"
+    yield f"<figure><figcaption>{escape(_caption(rows[0]))}</figcaption>"
     for row in rows:
         speedup = results.speedup(row) if row.scenario == "aot" else None
         value = cell(row.tokens_per_second, "{:,.1f}") + (f" ({speedup:.2f}x)" if speedup else "")
@@ -64,6 +66,11 @@ def _chart(results: Results, rows: list[Row]) -> Iterator[str]:
         yield _bar(row.name, kind, (row.tokens_per_second or 0) / top, value)
     yield from (_bar(name, "limit", limit / top, f"{limit:,.1f}") for name, limit in limits.items())
     yield "</figure>"
+
+
+def _caption(row: Row) -> str:
+    lengths = f"{row.isl:,} tokens in, {row.osl:,} out"
+    return f"{row.workload}: {row.requests:,} requests, on average {lengths}" if row.workload else lengths
 
 
 def _bar(name: str, kind: str, share: float, value: str) -> str:
@@ -95,4 +102,6 @@ def _table(source: Table) -> str:
 
 
 def _fact(name: str, value: Any) -> str:
+    if name == "matrix_rate":
+        return f"{value / 1e12:,.2f} TFLOP/s"
     return f"{value / 1e9:,.0f} GB/s" if name == "read_bandwidth" else "yes" if value is True else str(value)

@@ -1,9 +1,21 @@
 """Benchmark rows."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario
+from hotlap.bench.spec import Kind, Lengths, Load, ModelSpec, Scenario, Workload
+
+
+class Group(NamedTuple):
+    """What the rows of one job, and its tuning reports, have in common."""
+
+    model: str
+    batch_size: int
+    continuous: bool
+
+    @classmethod
+    def of_report(cls, entry: dict[str, Any]) -> "Group":
+        return cls(entry["model"], entry["batch_size"], entry.get("continuous", False))
 
 
 @dataclass(frozen=True)
@@ -39,17 +51,40 @@ class Row:
     quantize: str | None = None
     logit_change: float | None = None  # relative, from quantisation
     same_top_token: float | None = None  # the share of steps
+    workload: str | None = None  # With one, the lengths are means, and the batch size is that of the vanilla rows.
+    requests: int | None = None
 
     @classmethod
-    def of(cls, spec: ModelSpec, scenario: Scenario, lengths: Lengths, **found: Any) -> "Row":
-        size, setup = (scenario.batch_size, *lengths), scenario.setup(spec)
-        found["quantize"] = scenario.quantize
-        return cls(spec.model_id, scenario.name, scenario.cache, *size, scenario.iterations, setup, **found)
+    def of(cls, spec: ModelSpec, scenario: Scenario, load: Load, **found: Any) -> "Row":
+        if isinstance(load, Workload):
+            found |= {"workload": load.name, "requests": load.requests}
+        return cls(
+            model=spec.model_id,
+            scenario=scenario.name,
+            cache=scenario.cache,
+            batch_size=scenario.batch_size,
+            isl=load.isl,
+            osl=load.osl,
+            iterations=scenario.iterations,
+            setup=scenario.setup(spec),
+            quantize=scenario.quantize,
+            **found,
+        )
 
     @property
-    def size(self) -> tuple[str, int, int, int]:
+    def load(self) -> Load:
+        if self.workload:
+            return Workload(self.workload, self.requests or 0, self.isl, self.osl)
+        return Lengths(self.isl, self.osl)
+
+    @property
+    def group(self) -> Group:
+        return Group(self.model, self.batch_size, bool(self.workload))
+
+    @property
+    def size(self) -> tuple[Group, Load]:
         """Rows of one size are compared with each other."""
-        return self.model, self.batch_size, self.isl, self.osl
+        return self.group, self.load
 
     @property
     def kind(self) -> Kind:
@@ -64,7 +99,7 @@ class Row:
 class Results:
     environment: dict[str, Any] = field(default_factory=dict)
     rows: list[Row] = field(default_factory=list)
-    reports: list[dict[str, Any]] = field(default_factory=list)  # model, batch_size, quantize and a tuning report
+    reports: list[dict[str, Any]] = field(default_factory=list)  # a group's fields, quantize and a tuning report
 
     def add(self, other: "Results") -> None:
         """Its rows and reports replace those for the same thing, but a failure never replaces a measurement."""
@@ -75,7 +110,7 @@ class Results:
             if earlier is None or earlier.error or not row.error:
                 rows[row.size, row.name] = row
         self.rows = list(rows.values())
-        reports = {(one["model"], one["batch_size"], one.get("quantize")): one for one in self.reports + other.reports}
+        reports = {(Group.of_report(one), one.get("quantize")): one for one in self.reports + other.reports}
         self.reports = list(reports.values())
 
     def speedup(self, row: Row) -> float | None:
@@ -84,9 +119,9 @@ class Results:
         stock = [one.tokens_per_second or 0 for one in peers if one.scenario == "vanilla"]
         return row.tokens_per_second / max(stock) if row.tokens_per_second and stock and len(peers) > 1 else None
 
-    def groups(self) -> dict[tuple[str, int], list[Row]]:
-        """The rows by model and batch size, with those of one size next to each other and hotlap's first."""
-        found: dict[tuple[str, int], list[Row]] = {}
+    def groups(self) -> dict[Group, list[Row]]:
+        """In each, the rows of one size are next to each other, with hotlap's first."""
+        found: dict[Group, list[Row]] = {}
         for row in sorted(self.rows, key=lambda row: (row.size, row.scenario, row.quantize is not None)):
-            found.setdefault((row.model, row.batch_size), []).append(row)
+            found.setdefault(row.group, []).append(row)
         return found

@@ -20,6 +20,21 @@ class Lengths(NamedTuple):
         return f"{self.isl},{self.osl}"
 
 
+class Workload(NamedTuple):
+    """Requests that hotlap gets all at once, and stock in padded batches. The lengths are their means."""
+
+    name: str
+    requests: int
+    isl: int
+    osl: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Load = Lengths | Workload  # what one row measures
+
+
 class Kind(NamedTuple):
     """What tells apart the rows that are compared with each other."""
 
@@ -44,8 +59,8 @@ class ModelSpec:
 class Scenario:
     name: str  # "vanilla" or "aot"
     cache: str
-    lengths: Sequence[Lengths]
-    batch_size: int
+    lengths: Sequence[Load]
+    batch_size: int  # For a workload, that of stock.
     iterations: int
     warmup_iters: int
     backends: Sequence[str] | None = None
@@ -55,6 +70,12 @@ class Scenario:
     def __post_init__(self) -> None:
         if self.quantize and (self.name, self.cache) != ("aot", "static"):
             raise HotlapError("--quantize is for hotlap's static cache: use --scenario aot and --cache static")
+        if self.has_workload and self.name == "aot" and self.cache != "static":
+            raise HotlapError("hotlap runs a --workload on its static cache: leave --cache out")
+
+    @property
+    def has_workload(self) -> bool:
+        return any(isinstance(load, Workload) for load in self.lengths)
 
     @property
     def kind(self) -> Kind:
@@ -93,7 +114,7 @@ def parse_lengths(texts: Sequence[str]) -> list[Lengths]:
 def parse_batch_sizes(texts: Sequence[str]) -> list[int]:
     sizes: list[int] = []
     for text in texts:
-        words = _words(text)
+        words = words_of(text)
         if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
             raise HotlapError(f'--batch_size "{text}": expected positive whole numbers, like 8 or "1 8 32"')
         sizes += map(int, words)
@@ -103,13 +124,13 @@ def parse_batch_sizes(texts: Sequence[str]) -> list[int]:
 def parse_formats(texts: Sequence[str]) -> list[str | None]:
     formats: list[str | None] = []
     for text in texts:
-        words = _words(text.lower())
+        words = words_of(text.lower())
         if not all(word in ("none", *FORMATS) for word in words):
             raise HotlapError(f'--quantize "{text}": expected none, int8 or fp8, or several like "none int8"')
         formats += [None if word == "none" else word for word in words]
     return list(dict.fromkeys(formats))
 
 
-def _words(text: str) -> list[str]:
+def words_of(text: str) -> list[str]:
     """One empty word if there are none."""
     return re.findall(r"[^\s,;]+", text) or [""]

@@ -15,8 +15,9 @@ from hotlap.bench.results import Results, Row
 from hotlap.errors import HotlapError
 from hotlap.files import check_writable, move_aside, write_atomically
 
-VERSION = 1
-_OPTIONAL = dict.fromkeys(["quantize", "logit_change", "same_top_token"])  # Not every file of this version has them.
+VERSION = 2
+_SINCE_VERSION_2 = ("workload", "requests")
+_OPTIONAL = dict.fromkeys(["quantize", "logit_change", "same_top_token", *_SINCE_VERSION_2])
 _TYPES = {name: typing.get_args(hint) or (hint,) for name, hint in typing.get_type_hints(Row).items()}
 
 
@@ -39,16 +40,19 @@ class Output:
 
 
 def write(results: Results, path: Path) -> None:
-    rows = [asdict(row) | {"speedup": results.speedup(row)} for row in results.rows]
-    data = {"version": VERSION, "environment": results.environment, "rows": rows, "reports": results.reports}
+    # A reader of version 1 would take a workload for a pair of lengths. Other files stay readable for it.
+    version = VERSION if any(row.workload for row in results.rows) else 1
+    names = [name for name in _TYPES if version > 1 or name not in _SINCE_VERSION_2]
+    rows = [{name: getattr(row, name) for name in names} | {"speedup": results.speedup(row)} for row in results.rows]
+    data = {"version": version, "environment": results.environment, "rows": rows, "reports": results.reports}
     if path.suffix.lower() == ".json":
         text = json.dumps(data, indent=2) + "\n"
     elif path.suffix.lower() == ".html":
         text = page(results, json.dumps(data).replace("<", "\\u003c"))
     else:
         writer = csv.writer(sheet := io.StringIO())
-        writer.writerow([*_TYPES, "speedup", "version"])
-        writer.writerows([*map(_as_text, row.values()), VERSION] for row in rows)
+        writer.writerow([*names, "speedup", "version"])
+        writer.writerows([*map(_as_text, row.values()), version] for row in rows)
         text = sheet.getvalue()
     write_atomically(path, text.encode(errors="backslashreplace"))
 
@@ -56,7 +60,7 @@ def write(results: Results, path: Path) -> None:
 def read(path: Path) -> Results:
     try:
         data = _parse(path.read_bytes().decode("utf-8-sig"), path.suffix.lower())
-        if data["version"] != VERSION:
+        if data["version"] not in (1, VERSION):
             raise HotlapError(f"{path} has format version {data['version']}: upgrade hotlap to read it")
         rows = [Row(**{name: (_OPTIONAL | row)[name] for name in _TYPES}) for row in data["rows"]]
         if not all(isinstance(value, (*_TYPES[name], int)) for row in rows for name, value in asdict(row).items()):

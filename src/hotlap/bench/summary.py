@@ -9,8 +9,6 @@ from rich.text import Text
 from hotlap.bench.results import Results, Row
 from hotlap.tuning.tables import cell, table
 
-_NAMES = ["Scenario", "In,out"]
-
 
 def summary(results: Results) -> Group:
     parts: list[Table | Text] = []
@@ -21,10 +19,16 @@ def summary(results: Results) -> Group:
 
 def heading(rows: list[Row]) -> str:
     where = sorted({f", {row.dtype} on {row.device}" for row in rows if row.device})
-    return f"{rows[0].model}, batch {rows[0].batch_size}{''.join(where)}"
+    size = rows[0].batch_size
+    batching = f"continuous batching (vanilla: batch {size})" if rows[0].workload else f"batch {size}"
+    return f"{rows[0].model}, {batching}{''.join(where)}"
 
 
 def tables(results: Results, rows: list[Row]) -> list[Table]:
+    continuous = rows[0].group.continuous
+    names = ["Scenario", "Workload" if continuous else "In,out"]
+    timed = "Seconds for all requests" if continuous else "Seconds per call"
+    share = "Of ceiling" if continuous else "Of limit"
     rows = [row for row in rows if not row.error]
     times = [
         (*_names(row), *(cell(time, "{:.3f}") for time in (row.mean_time, row.min_time, row.max_time, row.std_time)))
@@ -51,9 +55,9 @@ def tables(results: Results, rows: list[Row]) -> list[Table]:
         for row in rows
     ]
     found = [
-        table("Seconds per call", [*_NAMES, "Mean", "Min", "Max", "Deviation"], times),
-        table("Costs", [*_NAMES, "First token ms", "Peak GB", "Tuning s", "Recompiles"], costs),
-        table("Speed", [*_NAMES, "Backend", "Tokens/s", "Speed-up", "Of limit"], speed),
+        table(timed, [*names, "Mean", "Min", "Max", "Deviation"], times),
+        table("Costs", [*names, "First token ms", "Peak GB", "Tuning s", "Recompiles"], costs),
+        table("Speed", [*names, "Backend", "Tokens/s", "Speed-up", share], speed),
     ]
     return found if rows else []
 
@@ -68,8 +72,8 @@ def remarks(rows: list[Row]) -> Iterator[str]:
     yield from changes.values()
     if any(row.shared_gpu for row in rows):
         yield "* Another process used the GPU during this row."
-    yield from (f"{row.name} at {row.isl},{row.osl} failed: {row.error}" for row in rows if row.error)
+    yield from (f"{row.name} at {row.load} failed: {row.error}" for row in rows if row.error)
 
 
 def _names(row: Row) -> tuple[str, str]:
-    return row.name, f"{row.isl},{row.osl}"
+    return row.name, str(row.load)

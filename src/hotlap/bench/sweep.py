@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from hotlap.bench import storage
 from hotlap.bench.results import Results
-from hotlap.bench.spec import Kind, Lengths
+from hotlap.bench.spec import Kind, Load
 from hotlap.bench.worker import Task
 from hotlap.errors import HotlapError
 from hotlap.files import scratch_folder
@@ -112,10 +112,10 @@ def _remaining(task: Task, output: storage.Output) -> Task | None:
         if row.setup != setup and not row.error:
             raise HotlapError(f'{output.path} was measured with "{row.setup}", not "{setup}": leave out --resume')
     # Earlier rows that are not asked for now are still compared with the new ones, so they follow to another card.
-    others: dict[Kind, list[Lengths]] = {}
+    others: dict[Kind, list[Load]] = {}
     for row in done:
         if (row.size, row.name) not in wanted:
-            others.setdefault(row.kind, []).append(Lengths(row.isl, row.osl))
-    fellows = [replace(task.scenarios[0].of_kind(kind), lengths=pairs) for kind, pairs in others.items()]
+            others.setdefault(row.kind, []).append(row.load)
+    fellows = [replace(task.scenarios[0].of_kind(kind), lengths=loads) for kind, loads in others.items()]
     task = replace(task, scenarios=[*task.scenarios, *fellows], done=done)
-    return None if all(task.is_complete(pair) for one in task.scenarios for pair in one.lengths) else task
+    return None if all(task.is_complete(load) for one in task.scenarios for load in one.lengths) else task

@@ -12,10 +12,11 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
 from hotlap.bench import session, storage
 from hotlap.bench.results import Results, Row
-from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario
+from hotlap.bench.spec import Kind, Lengths, Load, ModelSpec, Scenario, Workload
 from hotlap.errors import HotlapError, describe
 from hotlap.gpus.jobs import ending
 
@@ -41,22 +42,26 @@ class Task:
     def read(cls, folder: Path) -> "Task":
         data = json.loads((folder / "task.json").read_text())
         scenarios = [
-            Scenario(**one | {"lengths": [Lengths(*two) for two in one["lengths"]]}) for one in data["scenarios"]
+            Scenario(**one | {"lengths": [_load(fields) for fields in one["lengths"]]}) for one in data["scenarios"]
         ]
         return cls(ModelSpec(**data["spec"]), scenarios, [Row(**row) for row in data["done"]], data["own_gpu"])
 
-    def is_complete(self, pair: Lengths) -> bool:
+    def is_complete(self, load: Load) -> bool:
         """Whether all its rows are there, and from one card."""
-        have = self._cards(pair)
-        return len(set(have.values())) == 1 and all(one.kind in have for one in self.scenarios if pair in one.lengths)
+        have = self._cards(load)
+        return len(set(have.values())) == 1 and all(one.kind in have for one in self.scenarios if load in one.lengths)
 
-    def to_run(self, scenario: Scenario, card: str | None) -> list[Lengths]:
-        """The pairs that are missing, and those whose fellow rows are missing and would come from another card."""
-        pairs = [pair for pair in scenario.lengths if not self.is_complete(pair)]
-        return [pair for pair in pairs if self._cards(pair).get(scenario.kind, "") != card]
+    def to_run(self, scenario: Scenario, card: str | None) -> list[Load]:
+        """The loads that are missing, and those whose fellow rows are missing and would come from another card."""
+        loads = [load for load in scenario.lengths if not self.is_complete(load)]
+        return [load for load in loads if self._cards(load).get(scenario.kind, "") != card]
 
-    def _cards(self, pair: Lengths) -> dict[Kind, str | None]:
-        return {row.kind: row.card for row in self.done if (row.isl, row.osl) == pair}
+    def _cards(self, load: Load) -> dict[Kind, str | None]:
+        return {row.kind: row.card for row in self.done if row.load == load}
+
+
+def _load(fields: list[Any]) -> Load:
+    return Lengths(*fields) if len(fields) == len(Lengths._fields) else Workload(*fields)
 
 
 def work(folder: Path) -> None:
@@ -68,14 +73,14 @@ def work(folder: Path) -> None:
     with session.reserved(task.spec.device, own=task.own_gpu):
         card = _card_of(task.spec) if task.done else None
         for scenario in task.scenarios:
-            pairs = task.to_run(scenario, card)
-            while pairs:
-                pairs = _run(task.spec, replace(scenario, lengths=pairs), store)
+            loads = task.to_run(scenario, card)
+            while loads:
+                loads = _run(task.spec, replace(scenario, lengths=loads), store)
 
 
-def _run(spec: ModelSpec, scenario: Scenario, store: Callable[[Results], None]) -> list[Lengths]:
-    """Run pairs in one child until one fails, and return those that are left."""
-    pairs, ready, cause = list(scenario.lengths), False, None
+def _run(spec: ModelSpec, scenario: Scenario, store: Callable[[Results], None]) -> list[Load]:
+    """Run loads in one child until one fails, and return those that are left."""
+    loads, ready, cause = list(scenario.lengths), False, None
     receiver, sender = multiprocessing.Pipe(duplex=False)
     child = multiprocessing.get_context("spawn").Process(target=_measure, args=(spec, scenario, sender))
     child.start()
@@ -88,18 +93,18 @@ def _run(spec: ModelSpec, scenario: Scenario, store: Callable[[Results], None]) 
             break
         if isinstance(message, Results):
             store(message)
-            pairs.pop(0)
+            loads.pop(0)
         ready, cause = ready or message is None, message if isinstance(message, str) else None
     child.join()
-    failed = pairs[:1] if ready else pairs  # If the model cannot be loaded or tuned, no pair can run.
+    failed = loads[:1] if ready else loads  # If the model cannot be loaded or tuned, no load can run.
     if failed:
         cause = cause or ending(child.exitcode or 0)
-        store(Results(rows=[Row.of(spec, scenario, pair, error=cause) for pair in failed]))
-    return pairs[len(failed) :]
+        store(Results(rows=[Row.of(spec, scenario, load, error=cause) for load in failed]))
+    return loads[len(failed) :]
 
 
 def _measure(spec: ModelSpec, scenario: Scenario, parent: Connection) -> None:
-    """Send None when ready, then each pair's results, or the cause of a failure."""
+    """Send None when ready, then each load's results, or the cause of a failure."""
     session.quiet_imports()
     from hotlap.bench.measure import Bench
 
@@ -107,8 +112,8 @@ def _measure(spec: ModelSpec, scenario: Scenario, parent: Connection) -> None:
         with session.reporting(), session.memory_errors():
             bench = Bench(spec, scenario, all_must_fit=False)
             parent.send(None)
-            for pair in scenario.lengths:
-                parent.send(bench.measure(pair))
+            for load in scenario.lengths:
+                parent.send(bench.measure(load))
     except KeyboardInterrupt:
         sys.exit(130)
     except Exception as error:

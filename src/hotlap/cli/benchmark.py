@@ -1,6 +1,7 @@
 """`hotlap benchmark` and `hotlap benchmark-all`."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
@@ -9,12 +10,26 @@ from typing import Annotated
 import typer
 
 from hotlap.bench.prompts import read_prompts
-from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario, parse_batch_sizes, parse_formats, parse_lengths
+from hotlap.bench.spec import (
+    Kind,
+    Lengths,
+    Load,
+    ModelSpec,
+    Scenario,
+    Workload,
+    parse_batch_sizes,
+    parse_formats,
+    parse_lengths,
+)
+from hotlap.bench.workloads import PROMPTS, STOCK_BATCH_SIZE, parse_workloads
 from hotlap.cli import options
 from hotlap.errors import HotlapError
 from hotlap.gpus.text import parse_device
 
-ONE_PAIR, THREE_PAIRS, NEW_TOKENS = "128,1024", "1,512 1,1024 1,2040", 128
+ONE_PAIR = "128,1024"
+THREE_PAIRS = "1,512 1,1024 1,2040"
+NEW_TOKENS = 128
+BATCH_DEFAULT = f"Default: 1. With --workload, only vanilla has batches, by default of {STOCK_BATCH_SIZE}."
 
 
 class Cache(StrEnum):
@@ -29,11 +44,15 @@ class Name(StrEnum):
 
 
 Pairs = list[str] | None
-Iterations = Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed calls for each pair.")]
+Iterations = Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed calls for each pair or workload.")]
 WarmupIters = Annotated[
-    int, typer.Option("--warmup_iters", min=0, metavar="COUNT", help="Calls for each pair before the timed ones.")
+    int, typer.Option("--warmup_iters", min=0, metavar="COUNT", help="Calls before the timed ones.")
 ]
 Prompts = Annotated[Path | None, typer.Option(help="Your own prompts, as text lines or JSON Lines, in place of pairs.")]
+Workloads = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAMES", help="Measure continuous batching, in place of pairs: ragged, many or both."),
+]
 NewTokens = Annotated[
     int | None,
     typer.Option(
@@ -54,7 +73,10 @@ def benchmark(
     warmup_iters: WarmupIters = 1,
     cache: Annotated[Cache, typer.Option(help="The KV cache.")] = Cache.static,
     scenario: Annotated[Name, typer.Option(help="vanilla is stock transformers, and aot is hotlap.")] = Name.aot,
-    batch_size: Annotated[int, typer.Option("--batch_size", min=1, metavar="SIZE", help="Prompts in each call.")] = 1,
+    batch_size: Annotated[
+        int | None, typer.Option("--batch_size", min=1, metavar="SIZE", help=f"Prompts in each call. {BATCH_DEFAULT}")
+    ] = None,
+    workload: Workloads = None,
     prompts: Prompts = None,
     max_new_tokens: NewTokens = None,
     output: Annotated[Path | None, typer.Option(help="A .csv, .json or .html file for the results.")] = None,
@@ -76,9 +98,11 @@ def benchmark(
     from hotlap.bench.storage import Output
     from hotlap.bench.summary import summary
 
-    lengths, texts = _workload(sequence_lengths, ONE_PAIR, prompts, max_new_tokens)
+    continuous = batch_size is None and cache is Cache.static
+    loads, texts = _loads(sequence_lengths, ONE_PAIR, workload, prompts, max_new_tokens, continuous)
+    size = batch_size or _default_batch_size(loads)
     spec, names = ModelSpec(model_id, device, dtype.value, random_weights, adapter), options.parse_backends(backends)
-    plan = Scenario(scenario.value, cache.value, lengths, batch_size, iterations, warmup_iters, names, texts)
+    plan = Scenario(scenario.value, cache.value, loads, size, iterations, warmup_iters, names, texts)
     plan = replace(plan, quantize=options.parse_format(quantize))
     file, results = output and Output(output), Results()
 
@@ -87,8 +111,8 @@ def benchmark(
 
         bench = Bench(spec, plan)
         try:
-            for pair in bench.scenario.lengths:
-                results.add(bench.measure(pair))
+            for load in bench.scenario.lengths:
+                results.add(bench.measure(load))
                 if file:
                     file.add(results)
         finally:
@@ -116,8 +140,9 @@ def benchmark_all(
     run_baseline: Annotated[bool, typer.Option("--run_baseline", help="Add vanilla with no cache.")] = False,
     batch_size: Annotated[
         list[str] | None,
-        typer.Option("--batch_size", metavar="SIZES", help='Prompts in each call, like "1 8 32". Default: 1.'),
+        typer.Option("--batch_size", metavar="SIZES", help=f'Prompts in each call, like "1 8 32". {BATCH_DEFAULT}'),
     ] = None,
+    workload: Workloads = None,
     prompts: Prompts = None,
     max_new_tokens: NewTokens = None,
     output: Annotated[Path, typer.Option(help="A .csv, .json or .html file.")] = Path("benchmark_all.csv"),
@@ -154,10 +179,14 @@ def benchmark_all(
     from hotlap.bench.sweep import Local, OnSlurm, sweep
     from hotlap.bench.worker import Task
 
-    lengths, texts = _workload(sequence_lengths, THREE_PAIRS, prompts, max_new_tokens)
-    sizes, slurm = parse_batch_sizes(batch_size or ["1"]), options.parse_slurm(executor, partition, time, sbatch)
-    plan = Scenario("aot", "static", lengths, 1, iterations, warmup_iters, options.parse_backends(backends), texts)
-    formats, file = parse_formats(quantize or ["none"]), Output(output, resume)
+    file = Output(output, resume)
+    began_in_batches = file.results.rows and not any(row.workload for row in file.results.rows)
+    continuous = batch_size is None and not began_in_batches
+    loads, texts = _loads(sequence_lengths, THREE_PAIRS, workload, prompts, max_new_tokens, continuous)
+    sizes = parse_batch_sizes(batch_size) if batch_size else [_default_batch_size(loads)]
+    slurm = options.parse_slurm(executor, partition, time, sbatch)
+    plan = Scenario("aot", "static", loads, 1, iterations, warmup_iters, options.parse_backends(backends), texts)
+    formats = parse_formats(quantize or ["none"])
     if parse_device(device) is not None and (slurm or (parallel or 1) > 1):
         raise HotlapError(f"--device {device} names one card, but each job gets its own: leave it out")
 
@@ -189,13 +218,31 @@ def benchmark_all(
         raise HotlapError(f"{count} rows failed, which --resume runs again. The first: {failed[0].error}")
 
 
-def _workload(
-    pairs: Pairs, default: str, prompts: Path | None, new_tokens: int | None
-) -> tuple[list[Lengths], list[str] | None]:
+def _loads(
+    pairs: Pairs,
+    default: str,
+    workloads: list[str] | None,
+    prompts: Path | None,
+    new_tokens: int | None,
+    continuous: bool,
+) -> tuple[Sequence[Load], list[str] | None]:
+    """What to measure, and the user's prompts. `continuous` makes a workload of those."""
+    if workloads and (pairs or prompts or new_tokens):
+        raise HotlapError(
+            "--workload has its own requests: leave out --sequence_lengths, --prompts and --max_new_tokens"
+        )
+    if workloads:
+        return parse_workloads(workloads), None
     if prompts is None:
         if new_tokens is not None:
             raise HotlapError("--max_new_tokens goes with --prompts: give the output length in --sequence_lengths")
         return parse_lengths(pairs or [default]), None
     if pairs:
         raise HotlapError("--prompts have their own lengths: leave out --sequence_lengths, and use --max_new_tokens")
-    return [Lengths(1, new_tokens or NEW_TOKENS)], read_prompts(prompts)
+    texts = read_prompts(prompts)
+    lengths = Lengths(1, new_tokens or NEW_TOKENS)  # The input length is known once they are tokenized.
+    return [Workload(PROMPTS, len(texts), *lengths) if continuous else lengths], texts
+
+
+def _default_batch_size(loads: Sequence[Load]) -> int:
+    return STOCK_BATCH_SIZE if isinstance(loads[0], Workload) else 1

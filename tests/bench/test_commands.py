@@ -12,36 +12,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from hotlap import HotlapError
+from hotlap.bench import calls
 from hotlap.bench.answers import Answer, Question
-from hotlap.bench.measure import Bench
 from hotlap.bench.spec import parse_batch_sizes, parse_formats, parse_lengths
-from hotlap.cli import main
 from hotlap.llm.limit import weight_bytes
+from tests.bench.conftest import add_tokenizer
 from tests.models import tiny
 
-SHAPES = Path(__file__).parents[1] / "benchmarks"
+SHAPES = Path(__file__).parents[2] / "benchmarks"
 SMALL = ["--device", "cpu", "--random_weights", "--backends", "eager"]
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch, quick):
-    monkeypatch.chdir(tmp_path)
-    tiny().config.save_pretrained("=[red]tiny")
-    return "=[red]tiny"
-
-
-@pytest.fixture
-def hotlap(capsys):
-    def run(*words):
-        with pytest.raises(SystemExit) as stop:
-            main([str(word) for word in words])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
@@ -143,16 +125,12 @@ def test_earlier_results_are_kept(hotlap, folder):
 
 
 def test_benchmark_runs_the_users_own_prompts(hotlap, folder, monkeypatch):
-    words = Tokenizer(models.WordLevel({"a": 3, "b": 4}, "a"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    add_tokenizer(folder)
     Path("prompts.txt").write_text("a\nb b a\n\nb a b a b\n")
-    seen, call = [], Bench._call
-    monkeypatch.setattr(
-        Bench, "_call", lambda self, prompt, n: seen.append(prompt["input_ids"].tolist()) or call(self, prompt, n)
-    )
+    monkeypatch.setattr(calls, "time_batch", timed := Mock(wraps=calls.time_batch))
     words = ["--prompts", "prompts.txt", "--max_new_tokens", 2, "--batch_size", 2, "--output", "rows.json"]
     assert hotlap("benchmark", "--model_id", folder, *words, *SMALL)[0] == 0
+    seen = [call.args[1]["input_ids"].tolist() for call in timed.call_args_list]
     assert seen[:2] == [[[0, 0, 3], [4, 4, 3]], [[4, 3, 4, 3, 4], [0, 0, 0, 0, 3]]]
     assert [(row["isl"], row["osl"]) for row in json.loads(Path("rows.json").read_text())["rows"]] == [(3, 2)]
 
@@ -167,6 +145,7 @@ def test_benchmark_runs_the_users_own_prompts(hotlap, folder, monkeypatch):
         (["--output", "missing/rows.csv"], "create the folder"),
         (["--prompts", "nothing.txt"], "leave out --sequence_lengths"),
         (["--max_new_tokens", "3"], "goes with --prompts"),
+        (["--workload", "many"], "has its own requests"),
         (["--device", "tpu"], 'expected "cpu"'),
         (["--backends", "warp"], "unknown backend"),
         (["--model_id", "./missing"], "not a folder"),
