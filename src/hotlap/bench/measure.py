@@ -63,7 +63,7 @@ class Bench:
         log.info("%s, batch %d, %s: %s", self.spec.model_id, scenario.batch_size, scenario.kind, load)
         compat.forget_static_cache_length(self.bare)
         warmup = sum(self._time(load) for _ in range(scenario.warmup_iters))
-        with meters.other_users(self.device) as watch, meters.compilations() as compiled:
+        with meters.other_users(self.device) as was_shared, meters.compilations() as compiled:
             times = [self._time(load) for _ in range(scenario.iterations)]
         first_token = None if isinstance(load, Workload) else self._first_token(load)
         peak = max(self.tuning_peak, meters.take_peak_memory(self.device))
@@ -92,7 +92,7 @@ class Bench:
             recompiles=len(compiled),
             limit_tokens_per_second=limit,
             share_of_limit=limit and speed / limit,
-            shared_gpu=watch.shared,
+            shared_gpu=was_shared(),
             logit_change=quantization.get("logit_change"),
             same_top_token=quantization.get("same_top_token"),
         )

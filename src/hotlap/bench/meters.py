@@ -4,14 +4,13 @@ import contextlib
 import functools
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 import torch
 from torch._dynamo.utils import counters
 
-from hotlap.gpus.watch import Watch, watch_card
 from hotlap.tuning.meters import package_version, processor_facts, take_gpu_peak
 from hotlap.tuning.timing import clock
 
@@ -58,10 +57,16 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     return best
 
 
-def other_users(device: torch.device) -> contextlib.AbstractContextManager[Watch]:
-    if device.type != "cuda":
-        return contextlib.nullcontext(Watch(shared=None))
-    return watch_card(card_name(device))
+@contextlib.contextmanager
+def other_users(device: torch.device) -> Iterator[Callable[[], bool | None]]:
+    """Yield a function that, after the block, tells whether another process used the card. None if it cannot."""
+    if device.type != "cuda" or sys.platform != "linux":
+        yield lambda: None
+        return
+    from hotlap.gpus.watch import watch_card
+
+    with watch_card(card_name(device)) as watch:
+        yield lambda: watch.shared
 
 
 def card_name(device: torch.device) -> str:

@@ -86,10 +86,12 @@ def _run(spec: ModelSpec, scenario: Scenario, store: Callable[[Results], None]) 
     child.start()
     sender.close()
     # Waiting for the pipe to close would hang on a compiler process that the child left behind.
-    while wait([receiver, child.sentinel]) and receiver.poll():
+    while wait([receiver, child.sentinel]):
         try:
+            if not receiver.poll():
+                break
             message = receiver.recv()
-        except EOFError:
+        except (EOFError, BrokenPipeError):  # On Windows, polling a closed pipe raises the second.
             break
         if isinstance(message, Results):
             store(message)

@@ -52,6 +52,7 @@ def grab(
     \b
     Example: hotlap grab --n 3 -- python train.py
     """
+    options.require_linux("grab")
     from hotlap.gpus.launch import run, run_on_slurm
     from hotlap.gpus.request import parse_request
 

@@ -55,6 +55,11 @@ Sbatch = Annotated[
 ]
 
 
+def require_linux(command: str) -> None:
+    if sys.platform != "linux":
+        raise HotlapError(f"hotlap {command} needs Linux: run it on the server that has the GPUs")
+
+
 def parse_slurm(
     executor: Executor, partition: str | None, time: str | None, sbatch: list[str] | None
 ) -> "SlurmOptions | None":

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from hotlap.cli import options
 from hotlap.gpus.text import GIB, duration, plain, size
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def status(
     \b
     Example: hotlap status --watch
     """
+    options.require_linux("status")
     from hotlap.gpus.nvml import Driver
     from hotlap.gpus.status import report
 
