@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -136,3 +137,71 @@ def test_resuming_loses_no_measurement(results, tmp_path):
     before = path.read_bytes()
     storage.Output(path, resume=True).add(Results(rows=[replace(results.rows[0], error="it crashed")]))
     assert storage.read(path).rows == results.rows and (tmp_path / "rows.1.csv").read_bytes() == before
+
+
+def resaved(tmp_path, delimiter=",", change=lambda name, cell: cell):
+    """The released CSV, as a spreadsheet would save it."""
+    header, *rows = csv.reader(FIXTURE.with_suffix(".csv").read_text().splitlines())
+    rows = [[change(name, cell) for name, cell in zip(header, row, strict=True)] for row in rows]
+    with (path := tmp_path / "rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([header, rows[0], [], *rows[1:], [""] * len(header)])
+    return path
+
+
+@pytest.mark.parametrize(("delimiter", "point"), [(",", "."), (";", "."), (";", ","), ("\t", ".")])
+def test_a_csv_that_a_spreadsheet_saved_is_resumed(tmp_path, delimiter, point):
+    def change(name, cell):
+        return ("1.23457E+11" if name == "peak_memory" else cell).replace(".", point)
+
+    expected = [replace(row, peak_memory=123_457_000_000) for row in storage.read(FIXTURE).rows]
+    assert storage.Output(resaved(tmp_path, delimiter, change), resume=True).results.rows == expected
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "column", "cell", "message"),
+    [
+        (",", "tokens_per_second", "1,142", 'line 2 has "1,142" as its tokens_per_second'),
+        (";", "isl", "1,000", 'line 2 has "1,000" as its isl'),
+        (";", "mean_time", "0,014", "as its min_time: write a plain number"),
+        (",", "isl", "1.024", 'line 2 has "1.024" as its isl'),
+        (",", "share_of_limit", "50%", "no grouping or unit"),
+        (",", "shared_gpu", "WAHR", "write true or false"),
+        (",", "batch_size", "", 'line 2 has no "batch_size"'),
+        (",", "version", "3", "upgrade hotlap"),
+    ],
+)
+def test_a_cell_that_could_be_misread_is_named(tmp_path, delimiter, column, cell, message):
+    with pytest.raises(HotlapError, match=message):
+        storage.read(resaved(tmp_path, delimiter, lambda name, old: cell if name == column else old))
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.sampled_from([".csv", ".json"]), st.integers(0, 1500), st.integers(0, 30), st.text('",;:\n1e.{}[]', max_size=3)
+)
+def test_any_damage_gives_results_or_a_clear_error(tmp_path_factory, suffix, start, length, insert):
+    text = FIXTURE.with_suffix(suffix).read_text()
+    path = tmp_path_factory.getbasetemp() / f"damaged{suffix}"
+    path.write_text(text[:start] + insert + text[start + length :])
+    try:
+        found = storage.read(path)
+    except HotlapError as error:
+        assert str(error).endswith("or leave out --resume")
+    else:
+        assert all(row.name in as_text(summary(found)) for row in found.rows[:1])
+
+
+def test_results_are_written_through_a_link_and_the_earlier_ones_stay_private(results, tmp_path):
+    (target := tmp_path / "elsewhere").write_text("earlier")
+    target.chmod(0o640)
+    (link := tmp_path / "rows.csv").symlink_to(target)
+    storage.Output(link).add(results)
+    copy = tmp_path / "rows.1.csv"
+    assert link.is_symlink() and storage.read(link).rows == results.rows and copy.read_text() == "earlier"
+    assert [path.stat().st_mode & 0o777 for path in (target, copy)] == [0o640, 0o640]
+
+
+def test_results_do_not_replace_a_pipe(tmp_path):
+    os.mkfifo(path := tmp_path / "rows.csv")
+    with pytest.raises(HotlapError, match="is a pipe"):
+        storage.Output(path, resume=True)

@@ -49,6 +49,21 @@ def models():
     return json.loads(Path("report.json").read_text())["models"]
 
 
+def test_a_report_on_standard_output_follows_the_scripts_own(tmp_path):
+    (tmp_path / "say.py").write_text("print('mine')")
+    with (tmp_path / "out.txt").open("w") as out:
+        command = [sys.executable, "-m", "hotlap", "run", "--report", "/dev/stdout", "say.py"]
+        subprocess.run(command, cwd=tmp_path, stdout=out, check=True)
+    first, report = (tmp_path / "out.txt").read_text().split("\n", 1)
+    assert first == "mine" and json.loads(report)["models"] == []
+
+
+def test_a_report_does_not_replace_what_the_script_wrote(hotlap):
+    Path("write.py").write_text("import pathlib; pathlib.Path('report.json').write_text('mine')")
+    code, _, err = hotlap("run", "--report", "report.json", "write.py")
+    assert code == 1 and "holds something else" in err and Path("report.json").read_text() == "mine"
+
+
 def test_run_tunes_an_unchanged_script_and_reuses_the_result(hotlap):
     call, words = (
         nn.Module.__call__,

@@ -14,7 +14,7 @@ from hotlap.tuning.tables import cell, report_tables, table
 
 def page(results: Results, data: str) -> str:
     """`data` is JSON without a "<" in it."""
-    style = resources.files(__package__).joinpath("page.css").read_text()
+    style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
     sections = ["".join(_section(results, rows)) for rows in results.groups().values()]
     facts = [(name.replace("_", " "), _fact(name, value)) for name, value in results.environment.items() if value]
     environment = f"<section><h2>Environment</h2>{_table(table('', ['', ''], facts))}</section>" if facts else ""
@@ -57,7 +57,7 @@ def _chart(results: Results, rows: list[Row]) -> Iterator[str]:
         name = bound if row.logit_change is None else f"{bound} {row.quantize}"
         if row.limit_tokens_per_second:
             limits[name] = max(limits.get(name, 0), row.limit_tokens_per_second)
-    top = max([*limits.values(), *(row.tokens_per_second or 0 for row in rows)])
+    top = max([*limits.values(), *(row.tokens_per_second or 0 for row in rows)]) or 1
     yield f"<figure><figcaption>{escape(_caption(rows[0]))}</figcaption>"
     for row in rows:
         speedup = results.speedup(row) if row.scenario == "aot" else None

@@ -1,19 +1,19 @@
 """Results in a .csv, .json or .html file. Each can be read back, so that a sweep can be resumed from it."""
 
-import csv
-import io
 import json
 import re
 import sys
 import typing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from hotlap.bench.page import page
+from hotlap.bench.reading import decode, read_bytes
 from hotlap.bench.results import Results, Row
+from hotlap.bench.results_csv import from_csv, to_csv
 from hotlap.errors import HotlapError
-from hotlap.files import check_writable, move_aside, write_atomically
+from hotlap.files import check_writable, is_stream, keep_copy, write_atomically
+from hotlap.gpus.text import plain
 
 VERSION = 2
 _SINCE_VERSION_2 = ("workload", "requests")
@@ -28,13 +28,19 @@ class Output:
         if path.suffix.lower() not in (".csv", ".json", ".html"):
             raise HotlapError(f'--output "{path}": the name must end in .csv, .json or .html')
         check_writable(path)
-        self.path, self.ours = path, False
+        if is_stream(path):
+            raise HotlapError(
+                f'--output "{path}" is a pipe, a device or this command\'s own output, but it is rewritten after each '
+                "row: give a file of its own"
+            )
+        self.path = path
+        self.ours = False
         self.results = read(path) if resume and path.exists() else Results()
 
     def add(self, results: Results) -> None:
         self.results.add(results)
         if not self.ours and self.path.exists():
-            print(f"kept the earlier {self.path} as {move_aside(self.path)}", file=sys.stderr)
+            print(f"kept the earlier {self.path} as {keep_copy(self.path)}", file=sys.stderr)
         self.ours = True
         write(self.results, self.path)
 
@@ -50,45 +56,72 @@ def write(results: Results, path: Path) -> None:
     elif path.suffix.lower() == ".html":
         text = page(results, json.dumps(data).replace("<", "\\u003c"))
     else:
-        writer = csv.writer(sheet := io.StringIO())
-        writer.writerow([*names, "speedup", "version"])
-        writer.writerows([*map(_as_text, row.values()), version] for row in rows)
-        text = sheet.getvalue()
+        text = to_csv([*names, "speedup", "version"], ([*row.values(), version] for row in rows))
     write_atomically(path, text.encode(errors="backslashreplace"))
 
 
 def read(path: Path) -> Results:
     try:
-        data = _parse(path.read_bytes().decode("utf-8-sig"), path.suffix.lower())
-        if data["version"] not in (1, VERSION):
-            raise HotlapError(f"{path} has format version {data['version']}: upgrade hotlap to read it")
-        rows = [Row(**{name: (_OPTIONAL | row)[name] for name in _TYPES}) for row in data["rows"]]
-        if not all(isinstance(value, (*_TYPES[name], int)) for row in rows for name, value in asdict(row).items()):
-            raise ValueError
-        return Results(dict(data["environment"]), rows, list(data["reports"]))
-    except (OSError, ValueError, LookupError, TypeError, csv.Error, RecursionError):
-        raise HotlapError(f"{path} does not hold results as hotlap wrote them: leave out --resume") from None
+        text = decode(read_bytes(path))
+        if path.suffix.lower() == ".csv":
+            return _read_csv(text)
+        return _read_json(_data_of_page(text) if path.suffix.lower() == ".html" else text)
+    except HotlapError as error:
+        raise HotlapError(f"{path}: {error}, or leave out --resume") from None
 
 
-def _parse(text: str, suffix: str) -> Any:
-    if suffix == ".json":
-        return json.loads(text)
-    if suffix == ".html":
-        return json.loads(re.findall(r'<script type="application/json" id="results">([^<]*)', text)[0])
-    lines = list(csv.DictReader(io.StringIO(text, newline="")))
-    rows = [{name: _from_text(line[name], _TYPES[name]) for name in _TYPES if name in line} for line in lines]
-    return {"version": int(lines[0]["version"]), "environment": {}, "rows": rows, "reports": []}
+def _read_csv(text: str) -> Results:
+    rows = from_csv(text, _TYPES | {"version": (int,)})
+    for where, fields in rows.items():
+        _check_version(fields.get("version"), where)
+    return Results(rows=[_row(fields, where) for where, fields in rows.items()])
 
 
-def _as_text(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    risky = isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value[:1] in tuple("'\t\r"))
-    return f"'{value}" if risky else value
+def _data_of_page(text: str) -> str:
+    if not (found := re.search(r'<script type="application/json" id="results">([^<]*)', text)):
+        raise HotlapError("this page holds no results: give one that hotlap wrote")
+    return found[1]
 
 
-def _from_text(text: str, kinds: tuple[type, ...]) -> object:
-    if not text:
-        return None
-    if bool in kinds:
-        return {"true": True, "false": False}[text.lower()]
-    return text.removeprefix("'") if str in kinds else kinds[0](text)
+def _read_json(text: str) -> Results:
+    foreign = HotlapError("it does not hold results: give a file that hotlap wrote")
+    try:
+        data = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise HotlapError(f"line {error.lineno} of its JSON is not valid ({error.msg}): correct it") from None
+    except (ValueError, RecursionError):
+        raise foreign from None
+    if not isinstance(data, dict):
+        raise foreign
+    _check_version(data.get("version"), "it")
+    if not _has(data, environment=dict, rows=list, reports=list) or not all(map(_has, data["rows"])):
+        raise foreign
+    if not all(_has(entry, model=str, batch_size=int, report=dict) for entry in data["reports"]):
+        raise foreign
+    rows = [_row(fields, f"row {number}") for number, fields in enumerate(data["rows"], 1)]
+    return Results(data["environment"], rows, data["reports"])
+
+
+def _has(record: Any, **types: type) -> bool:
+    return isinstance(record, dict) and all(isinstance(record.get(name), kind) for name, kind in types.items())
+
+
+def _check_version(version: Any, where: str) -> None:
+    if not isinstance(version, int) or version < 1:
+        raise HotlapError(f'{where} has no "version": keep only what hotlap wrote')
+    if version > VERSION:
+        raise HotlapError(f"it has format version {version}: upgrade hotlap to read it")
+
+
+def _row(fields: dict[str, Any], where: str) -> Row:
+    fields = _OPTIONAL | fields
+    for name, kinds in _TYPES.items():
+        value = fields.get(name)
+        if name not in fields or (value is None and type(None) not in kinds):
+            raise HotlapError(f'{where} has no "{name}": put it back')
+        if not isinstance(value, (*kinds, int) if float in kinds else kinds):
+            raise HotlapError(f'{where} has {plain(repr(value), 40)} as its "{name}": correct it')
+    row = Row(**{name: fields[name] for name in _TYPES})
+    if row.workload and row.requests is None:
+        raise HotlapError(f'{where} has no "requests": put it back')
+    return row

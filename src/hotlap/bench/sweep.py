@@ -56,7 +56,7 @@ def sweep(tasks: Sequence[Task], executor: Local | OnSlurm, output: storage.Outp
     waiting = [resumed for task in tasks if (resumed := _remaining(task, output))]
     lanes, total = executor.lanes(), len(waiting)
     running: list[_Running] = []
-    with interruptible(), scratch_folder(output.path.parent) as scratch:
+    with interruptible(), scratch_folder(output.path.parent, is_draft=True) as scratch:
         try:
             while waiting or running:
                 if waiting and lanes:

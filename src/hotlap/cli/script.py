@@ -75,6 +75,7 @@ def inspect(script: Script, arguments: Arguments = None, report: ReportFile = No
 
 
 def _write(report: Path, models: list[dict[str, Any]]) -> None:
+    check_replaceable(report, REPORT_START)  # The script may have written a file of that name meanwhile.
     write_atomically(report, json.dumps({"version": 1, "models": models}, indent=2).encode())
 
 

@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
+from hotlap.bench.limits import MOST_TOKENS
 from hotlap.bench.spec import ModelSpec
 from hotlap.cli import options
 from hotlap.errors import HotlapError
-from hotlap.files import REPORT_START, SAVED_START, check_replaceable, write_atomically
+from hotlap.files import REPORT_START, SAVED_START, check_replaceable, is_same_file, write_atomically
 
 
 class Cache(StrEnum):
@@ -23,7 +24,7 @@ def tune(
     cache: Annotated[Cache, typer.Option(help="dynamic is there for comparison, and uses eager.")] = Cache.static,
     prompt: Annotated[str, typer.Option(help="What both models are asked.")] = "Why is the sky blue?",
     max_new_tokens: Annotated[
-        int, typer.Option("--max_new_tokens", min=1, metavar="COUNT", help="The longest answer.")
+        int, typer.Option("--max_new_tokens", min=1, max=MOST_TOKENS, metavar="COUNT", help="The longest answer.")
     ] = 64,
     device: options.Device = None,
     dtype: options.DtypeOption = options.Dtype.auto,
@@ -47,6 +48,8 @@ def tune(
     for path, start in ((save, SAVED_START), (report, REPORT_START)):
         if path:
             check_replaceable(path, start)
+    if save and report and is_same_file(save, report) and not save.is_char_device():
+        raise HotlapError(f"--save and --report both name {save}: give each a file of its own")
     if load and (names is not None or cache != Cache.static):
         raise HotlapError("--load takes the backend and the cache from the file: leave --backends and --cache out")
     if load and quantize is not None:

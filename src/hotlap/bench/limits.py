@@ -1,0 +1,11 @@
+"""The most that the commands accept. Each is far above real use, so that only a mistake meets it."""
+
+MOST_FILE_BYTES = 100 * 10**6
+MOST_LINES = 1_000_000
+MOST_PROMPTS = 1_000_000
+MOST_PROMPT_CHARACTERS = 5_000_000
+MOST_CHARACTERS_PER_POSITION = 100
+MOST_ITERATIONS = 100_000
+MOST_BATCH_SIZE = 1_000_000
+MOST_TOKENS = 20_000_000  # in or out
+MOST_LAYERS = 10_000
