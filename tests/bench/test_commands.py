@@ -1,10 +1,12 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -15,11 +17,12 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from hotlap import HotlapError
-from hotlap.bench import calls
+from hotlap.bench import calls, storage
 from hotlap.bench.answers import Answer, Question
+from hotlap.bench.results import Results
 from hotlap.bench.spec import parse_batch_sizes, parse_formats, parse_lengths
 from hotlap.llm.limit import weight_bytes
-from tests.bench.conftest import add_tokenizer
+from tests.bench.conftest import add_tokenizer, hurried
 from tests.models import tiny
 
 SHAPES = Path(__file__).parents[2] / "benchmarks"
@@ -152,7 +155,7 @@ def test_benchmark_runs_the_users_own_prompts(hotlap, folder, monkeypatch):
         (["--model_id", "."], "no config.json"),
         (["--model_id", "bert"], "encoder-only"),
         (["--model_id", "t5"], "encoder-decoder"),
-        (["--batch_size", "999999999"], "too little memory"),
+        (["--model_id", SHAPES / "llama-2-7b", "--batch_size", "1000000"], "too little memory"),
         ([], "pass --random_weights"),
         (["--random_weights", "--adapter", "."], "did not load"),
         pytest.param(["--model_id", "hotlap-tests/no-such-model"], "cannot load", marks=pytest.mark.hub),
@@ -223,3 +226,65 @@ def test_an_idle_cuda_toolkit_is_no_warning(tmp_path):
     env = os.environ | {"CUDA_HOME": str(tmp_path), "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("words", "limit"),
+    [
+        ("benchmark --iterations 1000000000000", "100000"),
+        ("benchmark-all --warmup_iters 1000000000000", "100000"),
+        ("benchmark --batch_size 1000000000000", "1000000"),
+        ("benchmark-all --batch_size 1000000000000", "1,000,000"),
+        ("benchmark --sequence_lengths 1,1000000000000", "20,000,000"),
+        ("benchmark --prompts p.txt --max_new_tokens 1000000000000", "20000000"),
+        ("tune --max_new_tokens 1000000000000", "20000000"),
+    ],
+)
+def test_a_count_past_its_limit_is_refused_with_the_limit(hotlap, words, limit):
+    code, out, err = hotlap(*words.split(), "--model_id", "./missing")
+    assert code and not out and limit in re.findall(r"[0-9,]+", err)
+
+
+def test_a_config_with_a_million_layers_is_not_built(hotlap, folder):
+    AutoConfig.for_model("llama", num_hidden_layers=10**6).save_pretrained("deep")
+    code, _, err = hotlap("benchmark", "--model_id", "deep", *SMALL)
+    assert code == 1 and "over the limit of 10,000" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("--save same --report ./same", "both name same"), ("--report rows.json", "holds something else")],
+)
+def test_a_report_replaces_no_other_result(hotlap, folder, words, message):
+    storage.write(Results(), Path("rows.json"))
+    code, _, err = hotlap("tune", "--model_id", folder, *words.split(), *SMALL)
+    assert code == 1 and message in err and "loading" not in err
+
+
+@pytest.mark.parametrize("words", [["status"], ["grab", "--", "true"]])
+def test_sharing_gpus_on_windows_is_refused(hotlap, monkeypatch, words):
+    monkeypatch.setattr("hotlap.cli.options.sys", SimpleNamespace(platform="win32"))
+    code, _, err = hotlap(*words)
+    assert code == 1 and "needs Linux" in err
+
+
+AS_ON_WINDOWS = """
+import builtins, sys, types
+
+def without_unix(name, importer=None, *args, original=builtins.__import__, **kwargs):
+    if name in ("pwd", "fcntl") and (importer or {}).get("__name__", "").startswith("hotlap"):
+        raise ModuleNotFoundError(name)
+    return original(name, importer, *args, **kwargs)
+
+builtins.__import__ = without_unix
+import hotlap.bench.answers, hotlap.bench.session, hotlap.bench.sweep, hotlap.cli, hotlap.scripts.autotune
+hotlap.bench.session.sys = types.SimpleNamespace(platform="win32", stderr=sys.stderr)
+hotlap.cli.benchmark_main()
+"""
+
+
+@pytest.mark.slow
+def test_benchmark_needs_no_module_that_windows_lacks(folder):
+    command = [sys.executable, "-c", AS_ON_WINDOWS, "--model_id", folder, "--sequence_lengths=2,2", *SMALL]
+    done = subprocess.run(command, env=hurried(dict(os.environ)), capture_output=True, text=True)
+    assert done.returncode == 0 and "Tokens/s" in done.stdout, done.stderr

@@ -1,13 +1,23 @@
+import csv
+import io
 import json
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hotlap import HotlapError
-from hotlap.bench.prompts import parse_prompts
+from hotlap.bench import loading
+from hotlap.bench.prompts import parse_prompts, read_prompts
+from hotlap.bench.spec import ModelSpec
+from tests.bench.conftest import SMALL, add_tokenizer
 
 PROMPTS = ['Say "hi", café', "[1, 2]", "one\u2028line", "42"]
+PIECES = [*'{}[]":,;\t\r\n 1-', "prompt", '"prompt":', '"messages":', '{"role":"user"', '"content":', "null"]
+SUFFIXES = [".txt", ".jsonl", ".csv"]
+CHAT = [{"role": "system", "content": "b"}, {"role": "user", "content": "a a"}]
 FORMS = {
     "text": PROMPTS,
     "objects": [json.dumps({"id": 1, "Prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS],
@@ -26,11 +36,26 @@ def test_however_it_was_saved(form, ending, encoding):
     ("data", "message"),
     [
         (b"\n \n", "no prompt"),
-        ("a\ncafé".encode("cp1252"), "line 2 is in an encoding"),
-        ("ab".encode("utf-16-le"), "byte order mark"),
+        ("a\ncafé".encode("cp1252"), "save it as UTF-8"),
+        (b"PK\x03\x04\x14\x00", "not text"),
         (b'{"prompt": "a"}\n{"prompt": "b"', "line 2 is not a JSON object, though line 1 is"),
         (b'{"prompt": "a", "text": "b"}', "has 2 of the keys"),
-        (b'{"messages": []}', "has 0 of the keys"),
+        (b'{"question": "a"}', "has 0 of the keys"),
+        (b'{"messages": []}', "has no messages"),
+        (b'{"messages": [{"role": "human", "content": "a"}]}', 'has the role "human"'),
+        (b'{"messages": ["a"]}', "message 1 of line 1 has no role"),
+        (b'{"messages": [{"role": "user", "content": [{"image": "a.png"}]}]}', "is not text"),
+        (b'{"messages": [{"role": "assistant", "content": "a"}]}', "end with the assistant's"),
+        (b'{"messages": [{"role": "user", "content": "a"}], "tools": [{}]}', '"tools", which are not read'),
+        (b"- first\n- second\n", "YAML list"),
+        (b"---\n# mine\nprompts:\n  - id: 1\n    prompt: |\n      two\n      lines\n", "YAML list"),
+        (b'[\n  "a",\n  "b",\n]', "looks like JSON"),
+        (b'{\n  "prompt": "a"\n}\n{\n  "prompt": "b"\n}', "looks like JSON"),
+        (b'[\n  {\n    "prompt": "cut', "looks like JSON"),
+        (b'[[{"role": "user", "content": "a"}]]', "looks like JSON"),
+        (b"{'prompt': 'a'}\n{'prompt': 'b'}", "looks like JSON"),
+        (b"id,prompt\n1,a\n", "name the file .csv"),
+        (b"Prompt\na\n", "name the file .csv"),
         (b'{\n "prompt": "a"\n}', "looks like JSON"),
         (b'["a", "b"]', "looks like JSON"),
         (b'{"prompt": "a"},', "looks like JSON"),
@@ -45,13 +70,119 @@ def test_an_ambiguous_file_is_refused_with_the_cause(data, message):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1))
 def test_json_lines_keep_any_text(prompts):
-    assert parse_prompts("\n".join(map(json.dumps, prompts)).encode(), is_json=True) == prompts
+    assert parse_prompts("\n".join(map(json.dumps, prompts)).encode(), ".jsonl") == prompts
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.binary() | st.text('{}[]":,\n promt1').map(str.encode), st.booleans())
-def test_any_file_gives_prompts_or_a_clear_error(data, is_json):
+@given(st.binary() | st.lists(st.sampled_from(PIECES)).map("".join).map(str.encode), st.sampled_from(SUFFIXES))
+def test_any_file_gives_prompts_or_a_clear_error(data, suffix):
     try:
-        assert all(prompt.strip() for prompt in parse_prompts(data, is_json))
+        assert all(parse_prompts(data, suffix))
     except HotlapError as error:
         assert ":" in str(error)
+
+
+@pytest.mark.parametrize(
+    "lines", [["- a", "b"], ["Read this audio, text, or video", "a"], ["[INST] a [/INST]", "{name} is"], ["text"]]
+)
+def test_text_that_only_resembles_a_structure_stays_text(lines):
+    assert parse_prompts("\n".join(lines).encode()) == lines
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'id,prompt\n1,"one\ntwo"\n2,"a, b"\n',
+        '\ufeffsep=;\r\nID;Prompt ;;\r\n;;;\r\n1;"one\r\ntwo";;\r\n\r\n2;a, b;;note\r\n',
+        'id, text\n1, "one\ntwo"\n2, "a, b",\n',
+        'text\tid\n"one\ntwo"\t1\na, b\t2',
+        'prompt\n"one\ntwo"\na, b\n',
+    ],
+)
+def test_a_csv_gives_its_column_of_prompts(text):
+    assert parse_prompts(text.encode(), ".csv") == ["one\ntwo", "a, b"]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "data", "message"),
+    [
+        (".csv", b"Why?\nHow?", 'no column named "prompt" or "text"'),
+        (".csv", b"prompt,text\na,b", "2 columns"),
+        (".csv", b"id,prompt\n1,a\n2,a, b", "line 3 has 3 cells"),
+        (".csv", b"id,prompt\n1,one\ntwo", "line 3 has 1 cells"),
+        (".csv", b'id,prompt\n1,"open\n2,b', "quotes from line 2"),
+        (".csv", b"id,prompt\n1,", "line 2 is empty"),
+        (".csv", b"id,prompt\n", "no prompt"),
+        (".yaml", b"a: b", "YAML is not read"),
+        (".json", b'[\n"a",\n"b" "c"]', "line 3 is not valid JSON"),
+        (".json", b"[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_broken_table_or_array_is_refused_with_its_line(suffix, data, message):
+    with pytest.raises(HotlapError, match=message):
+        parse_prompts(data, suffix)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text('a,;\t\n"é ').map(str.strip).filter(bool), min_size=1), st.sampled_from(",;\t"), st.booleans())
+def test_a_csv_keeps_any_text(prompts, delimiter, with_ids):
+    text = io.StringIO()
+    rows = [["prompt", "id"], *([prompt, index] for index, prompt in enumerate(prompts))]
+    csv.writer(text, delimiter=delimiter).writerows(row[: 1 + with_ids] for row in rows)
+    assert parse_prompts(text.getvalue().encode(), ".csv") == prompts
+
+
+def test_messages_are_a_chat_unless_there_is_a_prompt():
+    in_parts = [CHAT[0], {"role": "User", "content": [{"type": "text", "text": "a a"}]}]
+    records = [{"messages": CHAT}, {"messages": in_parts}, {"prompt": CHAT}, {"prompt": "a", "messages": CHAT}]
+    assert parse_prompts("\n".join(map(json.dumps, records)).encode(), ".jsonl") == [CHAT, CHAT, CHAT, "a"]
+
+
+def tokenize(folder, prompts):
+    spec = ModelSpec(folder)
+    return loading.tokenize(spec, loading.load_config(spec), prompts, 2)
+
+
+def test_a_chat_goes_through_the_template_and_a_text_does_not(folder):
+    template = "{% for m in messages %}{{ m.content }} {% endfor %}{% if add_generation_prompt %}b b{% endif %}"
+    add_tokenizer(folder, chat_template=template)
+    assert tokenize(folder, [CHAT, "a"]) == [[4, 3, 3, 4, 4], [3]]
+
+
+@pytest.mark.parametrize(
+    ("template", "message"), [(None, "no chat template"), ("{{ raise_exception('no system') }}", "no system")]
+)
+def test_a_chat_that_the_tokenizer_cannot_take_is_named(folder, template, message):
+    add_tokenizer(folder, chat_template=template)
+    with pytest.raises(HotlapError, match=f"prompt 2 .*{message}"):
+        tokenize(folder, ["a", CHAT])
+
+
+def test_a_file_of_a_gigabyte_is_refused(tmp_path):
+    with (path := tmp_path / "prompts.txt").open("wb") as file:
+        file.truncate(10**9)
+    with pytest.raises(HotlapError, match="over the limit of 100 MB"):
+        read_prompts(path)
+
+
+@pytest.mark.parametrize(
+    ("piece", "count", "message"),
+    [(b"a", 10**7, "line 1 has 10,000,000 characters"), (b"a\n", 10**6 + 1, "limit of 1,000,000 lines")],
+)
+def test_a_huge_line_and_too_many_lines_are_refused(piece, count, message):
+    with pytest.raises(HotlapError, match=message):
+        parse_prompts(piece * count)
+
+
+def test_a_prompt_that_cannot_fit_is_not_tokenized(folder, monkeypatch):
+    monkeypatch.setattr(loading, "load_tokenizer", Mock(return_value=Mock(side_effect=AssertionError)))
+    with pytest.raises(HotlapError, match="prompt 1 has 1,000,000 characters"):
+        tokenize(folder, ["a " * 500_000])
+
+
+def test_the_results_do_not_replace_the_prompts(hotlap, folder):
+    Path("p.csv").write_text("prompt\na\n")
+    for command in ("benchmark", "benchmark-all"):
+        code, _, err = hotlap(command, "--model_id", folder, "--prompts=p.csv", "--output=./p.csv", *SMALL)
+        assert code == 1 and "is the file of --prompts" in err

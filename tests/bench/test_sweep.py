@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from transformers import AutoConfig
 
 from hotlap.bench import storage
 from hotlap.bench.results import Results
@@ -13,6 +14,7 @@ from hotlap.bench.sweep import _remaining
 from hotlap.bench.worker import Task
 from tests.bench.conftest import hurried
 from tests.gpus.machine import until
+from tests.models import BASE
 
 ENDLESS = "2,999999"
 
@@ -44,13 +46,15 @@ def test_the_scenarios_are_compared_and_a_finished_sweep_resumes_to_nothing(desk
 @pytest.mark.slow
 def test_a_grid_runs_in_parallel_and_a_lack_of_memory_costs_only_its_rows(desk):
     desk.env = hurried(desk.env)
+    for name in ("one", "two"):  # A million rows of these need terabytes.
+        AutoConfig.for_model("llama", **BASE, head_dim=8192).save_pretrained(desk.folder / name)
     words = [
         "--model_id",
         "one",
         "--model_id",
         "two",
         "--batch_size",
-        "2, 999999999",
+        "2, 1000000",
         "--sequence_lengths",
         "2, 3; 4,1",
     ]

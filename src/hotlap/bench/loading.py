@@ -16,7 +16,9 @@ from transformers import (
     AutoTokenizer,
 )
 
-from hotlap.bench.spec import Lengths, ModelSpec
+from hotlap.bench.limits import MOST_CHARACTERS_PER_POSITION, MOST_LAYERS
+from hotlap.bench.prompts import characters
+from hotlap.bench.spec import Lengths, ModelSpec, Prompt
 from hotlap.errors import HotlapError, describe
 from hotlap.gpus.text import parse_device
 from hotlap.llm.compat import positions_of
@@ -40,6 +42,9 @@ def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
     heads = [getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
     if isinstance(heads[0], int) and isinstance(heads[1], int) and heads[0] % max(heads[1], 1):
         raise HotlapError(f'"{name}": num_key_value_heads must divide num_attention_heads, so correct its config.json')
+    layers = getattr(config.get_text_config(), "num_hidden_layers", None)
+    if isinstance(layers, int) and layers > MOST_LAYERS:
+        raise HotlapError(f'"{name}" has {layers:,} layers, over the limit of {MOST_LAYERS:,}: correct its config.json')
     positions = positions_of(config)
     for pair in lengths:
         if sum(pair) > positions:
@@ -75,16 +80,39 @@ def load_tokenizer(spec: ModelSpec) -> Any:
         return AutoTokenizer.from_pretrained(_location(spec.model_id), trust_remote_code=False)
 
 
-def tokenize(spec: ModelSpec, config: Any, prompts: Sequence[str], new_tokens: int) -> list[list[int]]:
-    encoded: list[list[int]] = load_tokenizer(spec)(list(prompts), verbose=False)["input_ids"]
+def tokenize(spec: ModelSpec, config: Any, prompts: Sequence[Prompt], new_tokens: int) -> list[list[int]]:
+    tokenizer = load_tokenizer(spec)
     positions = positions_of(config)
-    for number, ids in enumerate(encoded, 1):
+    vocabulary = config.get_text_config().vocab_size
+
+    def misfit(number: int, length: str) -> HotlapError:
+        return HotlapError(
+            f'prompt {number} has {length}, and "{spec.model_id}" has {positions} positions for them '
+            f"and {new_tokens} new tokens: change it, or lower --max_new_tokens"
+        )
+
+    encoded = []
+    for number, prompt in enumerate(prompts, 1):
+        if characters(prompt) > positions * MOST_CHARACTERS_PER_POSITION:  # Tokenizing it would take long.
+            raise misfit(number, f"{characters(prompt):,} characters")
+        ids = _encode(tokenizer, prompt, number)
         if not ids or len(ids) + new_tokens > positions:
-            raise HotlapError(
-                f'prompt {number} has {len(ids)} tokens, and "{spec.model_id}" has {positions} positions for them '
-                f"and {new_tokens} new ones: change it, or lower --max_new_tokens"
-            )
+            raise misfit(number, f"{len(ids)} tokens")
+        if max(ids) >= vocabulary:
+            raise HotlapError(f"prompt {number} has id {max(ids)}, past the model's vocabulary: use its own tokenizer")
+        encoded.append(ids)
     return encoded
+
+
+def _encode(tokenizer: Any, prompt: Prompt, number: int) -> list[int]:
+    if isinstance(prompt, str):
+        return tokenizer(prompt, verbose=False)["input_ids"]
+    if not tokenizer.chat_template:
+        raise HotlapError(f'prompt {number} is a chat, but the tokenizer has no chat template: give it as a "prompt"')
+    try:
+        return tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"]
+    except Exception as error:  # A template may raise anything.
+        raise HotlapError(f"the chat template refuses prompt {number} ({describe(error)}): correct it") from None
 
 
 def _location(name: str) -> str:

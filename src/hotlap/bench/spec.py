@@ -5,11 +5,15 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from hotlap.bench.limits import MOST_BATCH_SIZE, MOST_TOKENS
 from hotlap.errors import HotlapError
 
 FORMATS = ("int8", "fp8")
+
+Chat = list[dict[str, Any]]  # messages, each with a role and content
+Prompt = str | Chat
 
 
 class Lengths(NamedTuple):
@@ -64,7 +68,7 @@ class Scenario:
     iterations: int
     warmup_iters: int
     backends: Sequence[str] | None = None
-    prompts: Sequence[str] | None = None  # With these, the one pair's input length is their mean.
+    prompts: Sequence[Prompt] | None = None  # With these, the one pair's input length is their mean.
     quantize: str | None = None
 
     def __post_init__(self) -> None:
@@ -103,11 +107,13 @@ def parse_lengths(texts: Sequence[str]) -> list[Lengths]:
     pairs = []
     for text in texts:
         words = re.sub(r"\s*,\s*", ",", text).replace(";", " ").split()
-        if not words or not all(re.fullmatch(r"[0-9]{1,9},[0-9]{1,9}", word) for word in words):
+        if not words or not all(re.fullmatch(r"[0-9]{1,99},[0-9]{1,99}", word) for word in words):
             raise HotlapError(f'--sequence_lengths "{text}": expected pairs like "128,1024" or "128,512 256,1024"')
         pairs += [Lengths(*map(int, word.split(","))) for word in words]
         if any(0 in pair for pair in pairs):
             raise HotlapError(f'--sequence_lengths "{text}": input and output lengths must be at least 1')
+        if any(max(pair) > MOST_TOKENS for pair in pairs):
+            raise HotlapError(f'--sequence_lengths "{text}": a length must be at most {MOST_TOKENS:,}')
     return list(dict.fromkeys(pairs))
 
 
@@ -115,9 +121,11 @@ def parse_batch_sizes(texts: Sequence[str]) -> list[int]:
     sizes: list[int] = []
     for text in texts:
         words = words_of(text)
-        if not all(re.fullmatch(r"[1-9][0-9]{0,8}", word) for word in words):
+        if not all(re.fullmatch(r"[1-9][0-9]{0,98}", word) for word in words):
             raise HotlapError(f'--batch_size "{text}": expected positive whole numbers, like 8 or "1 8 32"')
         sizes += map(int, words)
+        if max(sizes) > MOST_BATCH_SIZE:
+            raise HotlapError(f'--batch_size "{text}": a size must be at most {MOST_BATCH_SIZE:,}')
     return list(dict.fromkeys(sizes))
 
 

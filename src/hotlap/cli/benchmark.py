@@ -9,12 +9,14 @@ from typing import Annotated
 
 import typer
 
+from hotlap.bench.limits import MOST_BATCH_SIZE, MOST_ITERATIONS, MOST_TOKENS
 from hotlap.bench.prompts import read_prompts
 from hotlap.bench.spec import (
     Kind,
     Lengths,
     Load,
     ModelSpec,
+    Prompt,
     Scenario,
     Workload,
     parse_batch_sizes,
@@ -24,6 +26,7 @@ from hotlap.bench.spec import (
 from hotlap.bench.workloads import PROMPTS, STOCK_BATCH_SIZE, parse_workloads
 from hotlap.cli import options
 from hotlap.errors import HotlapError
+from hotlap.files import is_same_file
 from hotlap.gpus.text import parse_device
 
 ONE_PAIR = "128,1024"
@@ -44,11 +47,14 @@ class Name(StrEnum):
 
 
 Pairs = list[str] | None
-Iterations = Annotated[int, typer.Option(min=1, metavar="COUNT", help="Timed calls for each pair or workload.")]
-WarmupIters = Annotated[
-    int, typer.Option("--warmup_iters", min=0, metavar="COUNT", help="Calls before the timed ones.")
+Iterations = Annotated[
+    int, typer.Option(min=1, max=MOST_ITERATIONS, metavar="COUNT", help="Timed calls for each pair or workload.")
 ]
-Prompts = Annotated[Path | None, typer.Option(help="Your own prompts, as text lines or JSON Lines, in place of pairs.")]
+WarmupIters = Annotated[
+    int,
+    typer.Option("--warmup_iters", min=0, max=MOST_ITERATIONS, metavar="COUNT", help="Calls before the timed ones."),
+]
+Prompts = Annotated[Path | None, typer.Option(help="Your own prompts, as text, JSON Lines or CSV, in place of pairs.")]
 Workloads = Annotated[
     list[str] | None,
     typer.Option(metavar="NAMES", help="Measure continuous batching, in place of pairs: ragged, many or both."),
@@ -56,7 +62,11 @@ Workloads = Annotated[
 NewTokens = Annotated[
     int | None,
     typer.Option(
-        "--max_new_tokens", min=1, metavar="COUNT", help=f"Output length for --prompts. Default: {NEW_TOKENS}."
+        "--max_new_tokens",
+        min=1,
+        max=MOST_TOKENS,
+        metavar="COUNT",
+        help=f"Output length for --prompts. Default: {NEW_TOKENS}.",
     ),
 ]
 
@@ -74,7 +84,10 @@ def benchmark(
     cache: Annotated[Cache, typer.Option(help="The KV cache.")] = Cache.static,
     scenario: Annotated[Name, typer.Option(help="vanilla is stock transformers, and aot is hotlap.")] = Name.aot,
     batch_size: Annotated[
-        int | None, typer.Option("--batch_size", min=1, metavar="SIZE", help=f"Prompts in each call. {BATCH_DEFAULT}")
+        int | None,
+        typer.Option(
+            "--batch_size", min=1, max=MOST_BATCH_SIZE, metavar="SIZE", help=f"Prompts in each call. {BATCH_DEFAULT}"
+        ),
     ] = None,
     workload: Workloads = None,
     prompts: Prompts = None,
@@ -98,6 +111,7 @@ def benchmark(
     from hotlap.bench.storage import Output
     from hotlap.bench.summary import summary
 
+    _check_apart(output, prompts)
     continuous = batch_size is None and cache is Cache.static
     loads, texts = _loads(sequence_lengths, ONE_PAIR, workload, prompts, max_new_tokens, continuous)
     size = batch_size or _default_batch_size(loads)
@@ -179,6 +193,7 @@ def benchmark_all(
     from hotlap.bench.sweep import Local, OnSlurm, sweep
     from hotlap.bench.worker import Task
 
+    _check_apart(output, prompts)
     file = Output(output, resume)
     began_in_batches = file.results.rows and not any(row.workload for row in file.results.rows)
     continuous = batch_size is None and not began_in_batches
@@ -225,7 +240,7 @@ def _loads(
     prompts: Path | None,
     new_tokens: int | None,
     continuous: bool,
-) -> tuple[Sequence[Load], list[str] | None]:
+) -> tuple[Sequence[Load], list[Prompt] | None]:
     """What to measure, and the user's prompts. `continuous` makes a workload of those."""
     if workloads and (pairs or prompts or new_tokens):
         raise HotlapError(
@@ -242,6 +257,11 @@ def _loads(
     texts = read_prompts(prompts)
     lengths = Lengths(1, new_tokens or NEW_TOKENS)  # The input length is known once they are tokenized.
     return [Workload(PROMPTS, len(texts), *lengths) if continuous else lengths], texts
+
+
+def _check_apart(output: Path | None, prompts: Path | None) -> None:
+    if output and prompts and is_same_file(output, prompts):
+        raise HotlapError(f'--output "{output}" is the file of --prompts: choose another name')
 
 
 def _default_batch_size(loads: Sequence[Load]) -> int:
