@@ -83,6 +83,14 @@ def logits_of(model, new_tokens=3, **options):
     return torch.stack(out.logits, 1)
 
 
+def alone(model, request):
+    """The new tokens that `generate()` gives for a request of `hotlap.generate`."""
+    options = dict(request)
+    ids = torch.tensor([options.pop("input_ids")], device=model.device)
+    torch.manual_seed(options.pop("seed", 0))
+    return model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
+
+
 def candidates(model):
     return {candidate["backend"]: candidate for candidate in decode_graph(model)["candidates"]}
 

@@ -11,7 +11,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # A part may import only those after it.
-ORDER = ["cli", "scripts", "bench", "api", "llm", "modules", "tuning", "backends", "graphs", "kernels", "gpus"]
+ORDER = [
+    "cli", "scripts", "bench", "api", "llm", "hf", "models", "layers", "engine", "modules", "tuning", "backends",
+    "graphs", "kernels", "gpus",
+]  # fmt: skip
 APART = ("kernels", "gpus")
 SHARED = {"errors", "files"}
 
@@ -31,6 +34,12 @@ def test_imports_point_one_way(part):
     allowed = SHARED | ({part} if part in APART else set(ORDER[ORDER.index(part) :]))
     assert names and {name[1] for name in names if name[0] == "hotlap"} <= allowed
     assert part != "gpus" or all(name[0] != "torch" for name in names)
+    assert part not in ("layers", "engine", "kernels") or all(name[0] != "transformers" for name in names)
+
+
+def test_every_part_has_its_place_in_the_order():
+    parts = {path.stem for path in (ROOT / "src" / "hotlap").iterdir() if not path.name.startswith("__")}
+    assert parts - {"py"} == {*ORDER, *SHARED}
 
 
 def test_the_docs_links_lead_somewhere():

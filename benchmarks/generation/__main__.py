@@ -15,16 +15,19 @@ PARTS = {
     # On a GPU, with random weights.
     "tuning": limits.tuning,
     "speed": limits.speed,
+    "workloads": limits.workloads,
+    "against-stock": limits.against_stock,
     "quantized": limits.quantized,
-    "vanilla": limits.vanilla,
     "first-token": limits.first_token,
     "long-context": limits.long_context,
     "drafts": limits.drafts,
     "kernels": step_account.kernels,
     "features": features.phi3,
+    "sampling": features.sampling,
     "lora": features.lora,
     # On a CPU, with real weights.
     "cpu": real_weights.speed,
+    "batching": real_weights.batching,
     "perplexity": real_weights.perplexity,
     "acceptance": real_weights.acceptance,
 }

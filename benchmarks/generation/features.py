@@ -1,20 +1,19 @@
 """What sampling, streaming and an adapter cost, and the accuracy past a sliding window."""
 
 import functools
+import itertools
 import statistics
 import threading
 from typing import Any
 
 import torch
-from shapes import PHI3, generate, load, tuned
+from shapes import LLAMA_1B, PHI3, generate, load, tuned
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast, TextIteratorStreamer
+from transformers import DynamicCache, PreTrainedTokenizerFast, TextIteratorStreamer
 
 import hotlap
-from hotlap.llm.decoders import PlainDecoder, Prompt
-from hotlap.llm.forward import Forward
 from hotlap.engine.mode import inference
-from hotlap.llm.reference_run import ReferenceRun
+from hotlap.hf.forward import Forward
 from hotlap.tuning.reference import upcast
 from hotlap.tuning.timing import clock
 from hotlap.tuning.verify import relative_error
@@ -46,13 +45,15 @@ def speed(name: str, model: Any, call: Any = generate, base: float | None = None
 
 def check_past_the_window(model: Any) -> None:
     out = generate(model, 2000, 512, return_dict_in_generate=True, output_logits=True)
-    ids, logits, forward = out.sequences, torch.stack(out.logits, 1), Forward(model)
+    ids, logits = out.sequences, torch.stack(out.logits, 1)
+    forward, pads = Forward(model), ids.new_zeros(1)
     del out
     with inference(model.device):
-        transcript = ReferenceRun(Prompt(ids[:, :2000], (0,), 512), ids[:, 2000:], logits, None)
-        stock = transcript.replay(PlainDecoder(forward, use_cache=True), slice(None))
+        cache = DynamicCache(config=model.config)
+        spans = itertools.pairwise([0, *range(2000, ids.shape[1])])
+        stock = torch.cat([forward.span(ids[:, start:end], start, pads, False, cache) for start, end in spans], 1)
         with upcast(model, torch.float32):
-            reference = forward.span(ids[:, :-1], 0, ids.new_zeros(1), False, None, keep=512)
+            reference = forward.span(ids[:, :-1], 0, pads, False, None, keep=512)
     past = slice(model.config.sliding_window - 2000 + 1, None)
     ours, theirs = (relative_error([one[:, past]], [reference[:, past]]) for one in (logits, stock))
     print(f"2000,512, logits past the window against float32: tuned {ours:.2%}, stock {theirs:.2%}")
@@ -65,6 +66,15 @@ def phi3() -> None:
     speed("sampling", model, base=greedy, do_sample=True, temperature=0.7, top_p=0.9, top_k=50)
     speed("streaming", model, stream, base=greedy)
     check_past_the_window(model)
+
+
+def sampling() -> None:
+    """On a small model with a large vocabulary, where it costs most."""
+    model = tuned(LLAMA_1B)
+    greedy = speed("greedy", model)
+    for top_k in (50, 0):
+        options = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": top_k}
+        speed(f"temperature 0.6, top-p 0.9, top-k {top_k}", model, base=greedy, **options)
 
 
 def lora() -> None:

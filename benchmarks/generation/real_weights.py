@@ -1,6 +1,7 @@
 """What only real weights can show. It runs on a CPU, with SmolLM2-135M-Instruct."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hotlap
 from hotlap.bench.measure import Bench
 from hotlap.bench.spec import Lengths, ModelSpec, Scenario
-from hotlap.llm.quantize import FORMATS, Quantized
+from hotlap.layers.quantized import FORMATS
+from hotlap.llm.quantize import Quantized
 from hotlap.tuning.timing import clock
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_name("alice.txt")  # Lewis Carroll, Alice's Adventures in Wonderland (1865), chapters 1-3
 WINDOW = 1024
 DRAFTS, NEW_TOKENS = 4, 96
+QUESTIONS = ["Say this in simpler words:", "Who or what is this about?"]
 TASKS = {
     "editing": [
         "Correct the spelling in this text, and repeat it in full:",
@@ -41,6 +44,29 @@ def speed() -> None:
     for row, speed in zip(rounds[0], speeds, strict=True):
         name = f"{row.scenario} {row.cache} {row.backend} {row.quantize or 'float32'}"
         print(f"{name}: {speed:.1f} tokens/s, {speed / max(speeds[:2]):.2f}x, limit {row.limit_tokens_per_second:.0f}")
+
+
+def batching() -> None:
+    """200 questions about the text, through `hotlap.generate` and through stock, one at a time."""
+    model, tokenizer = _load()
+    sentences = [" ".join(part.split()) for part in re.split(r"(?<=[.!?])\W*\s", TEXT.read_text()) if len(part) > 40]
+    texts = [f"{question}\n\n{sentence}" for sentence in sentences for question in QUESTIONS][:200]
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    options = {"max_new_tokens": 48, "do_sample": False}
+    want, got = [], []
+
+    def stock() -> None:
+        for chat in chats:
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+            want.append(model.generate(**prompt, **options)[0, prompt["input_ids"].shape[1] :].tolist())
+
+    slow = clock(stock, model.device)
+    hotlap.tune(model)
+    fast = clock(lambda: got.extend(hotlap.generate(model, chats, tokenizer=tokenizer, **options)), model.device)
+    assert hotlap.report(model).to_dict()["calls"] == {"tuned": 1, "fallback": 0}
+    same = sum(result.tokens == tokens for result, tokens in zip(got, want, strict=True))
+    count = sum(map(len, want))
+    print(f"{same} of {len(chats)} answers are stock's; {count / fast:.1f} tokens/s against {count / slow:.1f}")
 
 
 @torch.no_grad()

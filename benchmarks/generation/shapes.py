@@ -13,7 +13,10 @@ from hotlap.bench.spec import ModelSpec
 from hotlap.llm.reference_run import random_prompt
 from hotlap.tuning.timing import clock
 
-PHI3, LLAMA_8B, LLAMA_1B = "phi-3-mini", "llama-3.1-8b", "llama-3.2-1b"
+PHI3 = "phi-3-mini"
+LLAMA_8B = "llama-3.1-8b"
+LLAMA_1B = "llama-3.2-1b"
+QWEN = "qwen3-0.6b"
 
 
 def spec_of(shape: str) -> ModelSpec:
@@ -38,9 +41,9 @@ def generate(model: Any, isl: int, osl: int, seed: int = 0, batch: int = 1, **op
     return _call(model, isl, osl, seed, batch, **options)()
 
 
-def seconds(model: Any, isl: int, osl: int, seed: int = 0) -> float:
+def seconds(model: Any, isl: int, osl: int, seed: int = 0, **options: Any) -> float:
     """Of one call, which must take the fast path."""
-    found = clock(_call(model, isl, osl, seed, 1), model.device)
+    found = clock(_call(model, isl, osl, seed, 1, **options), model.device)
     assert not model.generate.findings.fallbacks
     return found
 

@@ -9,6 +9,7 @@ from shapes import LLAMA_1B, LLAMA_8B, PHI3, generate, tuned
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
+from hotlap.layers.linear import Linear
 from hotlap.tuning.timing import read_bandwidth
 
 LINEAR_ROLES = ("qkv", "out", "gate_up", "down")
@@ -38,11 +39,11 @@ def account(name: str, model: Any, batch: int, context: int) -> None:
     taken = {role: statistics.median(step[role] for step in steps) for role in steps[0]}
 
     plan, per_microsecond = model.generate.plan, read_bandwidth(model.device) / 1e6
-    weights = plan.step.runner.weights
-    read = {
-        role: sum(p.weight.nbytes for block in weights.blocks for p in getattr(block, role)) for role in LINEAR_ROLES
-    }
-    read |= {"head": weights.head[0].weight.nbytes, "attention": batch * plan.parts.layout.bytes_read(context + 6)}
+    decoder = plan.runners.decode.decoder
+    read = Counter(attention=batch * plan.parts.spec.bytes_read(context + 6))
+    for linear in [decoder.head, *(one for layer in decoder.layers for one in vars(layer).values())]:
+        if isinstance(linear, Linear):
+            read[linear.role] += sum(one.weight.nbytes for one in linear.projections)
     print(f"{name}: {sum(taken.values()):.0f} us, of which the bytes take {sum(read.values()) / per_microsecond:.0f}")
     print("  " + "; ".join(f"{role} {taken[role]:.0f} ({read.get(role, 0) / per_microsecond:.0f})" for role in taken))
 
@@ -53,6 +54,6 @@ def _charged(ends: list[tuple[float, str]]) -> Counter[str]:
     roles = iter([*LINEAR_ROLES * (linear // len(LINEAR_ROLES)), "head"])
     charged: Counter[str] = Counter()
     for (before, _), (end, kernel) in itertools.pairwise(ends):
-        others = {"_attend": "attention", "_rms_norm": "norms"}
+        others = {"_decode_attention": "attention", "_rms_norm": "norms"}
         charged[next(roles) if kernel in ("_gemv", "_gemm") else others.get(kernel, "between steps")] += end - before
     return charged

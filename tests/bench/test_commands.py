@@ -21,7 +21,7 @@ from hotlap.bench import calls, storage
 from hotlap.bench.answers import Answer, Question
 from hotlap.bench.results import Results
 from hotlap.bench.spec import parse_batch_sizes, parse_formats, parse_lengths
-from hotlap.llm.limit import weight_bytes
+from hotlap.llm.roofline import weight_bytes
 from tests.bench.conftest import add_tokenizer, hurried
 from tests.models import tiny
 
@@ -68,7 +68,7 @@ def test_answers_that_part_get_their_cause(hotlap, folder, monkeypatch, words, c
 
 
 def test_a_quantised_row_has_the_change_in_the_logits_and_the_limit_of_its_own_bytes(hotlap, folder, monkeypatch):
-    monkeypatch.setattr("hotlap.llm.limit.read_bandwidth", lambda _: 1e9)
+    monkeypatch.setattr("hotlap.llm.roofline.read_bandwidth", lambda _: 1e9)
     words = ["benchmark", "--model_id", folder, "--sequence_lengths", "2,2", *SMALL]
     shown = [hotlap(*words, "--quantize", name, "--output", f"{name}.json")[1] for name in ("none", "int8")]
     plain, int8 = (json.loads(Path(f"{name}.json").read_text()) for name in ("none", "int8"))

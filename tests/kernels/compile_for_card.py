@@ -4,7 +4,6 @@ python -m tests.kernels.compile_for_card CAPABILITY PROCESSORS SHARED_MEMORY SHA
 """
 
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -73,7 +72,5 @@ if __name__ == "__main__":
             shape, batch, dtype, *quantize = job.split(":")
             kernels = compiled_by(compile_step, card, shape, int(batch), getattr(torch, dtype), *quantize)
         for kernel in kernels:
-            ptx = kernel.asm["ptx"]
-            facts = {"shared": kernel.metadata.shared, "pdl": "griddepcontrol" in ptx}
-            facts["narrow_loads"] = len(re.findall(r"ld\.global[.:\w]*(?<!v\d)\.b16", ptx))
+            facts = {"shared": kernel.metadata.shared, "pdl": "griddepcontrol" in kernel.asm["ptx"]}
             print(json.dumps({"job": job, "name": kernel.name, **facts}))

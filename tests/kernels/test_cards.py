@@ -25,7 +25,15 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     alone = {"_embed", "_gate", "_sum_chunks", "_choose", "_gather"}
-    overlapping = {"_gemv", "_gemm", "_rms_norm", "_decode_attention", "_store_varlen", "_varlen_attention", "_merge_varlen"}
+    overlapping = {
+        "_gemv",
+        "_gemm",
+        "_rms_norm",
+        "_decode_attention",
+        "_store_varlen",
+        "_varlen_attention",
+        "_merge_varlen",
+    }
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
     assert {kernel["pdl"] for kernel in kernels if kernel["name"] not in alone} == {capability >= 90}

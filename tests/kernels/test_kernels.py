@@ -171,7 +171,9 @@ def test_paged_attention(dtype, num_heads, kv_heads, size, pairs, spans, window,
         decode_attention(*arguments, num_seqs=decodes, arrived=counters, pdl=PDL)
     if decodes < len(spans):
         starts = ints([0, *counts]).cumsum(0, dtype=torch.int32)
-        varlen_attention(*arguments, query_start=starts, sequences=range(decodes, len(spans)), max_query_len=48, pdl=PDL)
+        varlen_attention(
+            *arguments, query_start=starts, sequences=range(decodes, len(spans)), max_query_len=48, pdl=PDL
+        )
     found = [out[:start], cache.nan_to_num()]
     assert relative_error(found, [torch.cat(want), want_cache.nan_to_num()]) < TOLERANCE[dtype]
     assert torch.equal(cache.isnan(), want_cache.isnan()) and not counters.any()

@@ -85,7 +85,10 @@ def test_the_noise_is_what_multinomial_draws(choose):
     torch.manual_seed(3)
     want = torch.multinomial(logits.softmax(-1), 1)[:, 0]
     torch.manual_seed(3)
-    assert choose(logits, [Filters(temperature=1.0)] * 7, torch.empty_like(logits).exponential_()).tolist() == want.tolist()
+    assert (
+        choose(logits, [Filters(temperature=1.0)] * 7, torch.empty_like(logits).exponential_()).tolist()
+        == want.tolist()
+    )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -9,7 +9,9 @@ from torch import nn
 from transformers import DynamicCache
 
 import hotlap
-from hotlap.llm import compat, fused
+from hotlap.hf import compat
+from hotlap.layers import attention
+from tests.llm.bugs import in_heads, plant
 from tests.models import FUSED, calls, candidates, decode_graph, logits_of, prompts, reasons, tiny, winners
 
 
@@ -23,11 +25,10 @@ def test_it_gives_stocks_tokens(name):
     assert (winners(model), calls(model)) == (["fused", "fused"], (2, 0))
 
 
-@pytest.mark.parametrize("replayed", [0, 512])
-def test_prefill_takes_chunks_embeddings_and_an_earlier_turn(monkeypatch, replayed):
+def test_prefill_takes_chunks_embeddings_and_an_earlier_turn():
     model, stock, batch = hotlap.tune(tiny("mistral"), strategy="fused"), tiny("mistral"), prompts(23, 4)
-    monkeypatch.setattr("hotlap.llm.fused_prefill.MOST_REPLAYED_TOKENS", replayed)
-    monkeypatch.setattr("hotlap.llm.fused_prefill.CHUNK_TOKENS", 20)
+    parts = model.generate.plan.parts
+    parts.policy = dataclasses.replace(parts.policy, max_tokens=10)
 
     def three_calls(model):
         embedded = {"inputs_embeds": model.model.embed_tokens(batch["input_ids"]).detach()}
@@ -42,15 +43,19 @@ def test_prefill_takes_chunks_embeddings_and_an_earlier_turn(monkeypatch, replay
 
 def test_what_an_earlier_call_left_in_the_cache_is_never_read():
     model, batch = hotlap.tune(tiny("phi3"), strategy="fused"), prompts(5, 14)
-    want, state = logits_of(model, **batch), model.generate.plan.decoder.state
-    for buffer in (*state.keys, *state.values):
-        buffer.fill_(torch.nan)
-    assert torch.equal(logits_of(model, **batch), want) and state.keys[0].isnan().any()
+    want = logits_of(model, **batch)
+    cache = model.generate.plan.parts.executor.cache
+    for pool in (*cache.keys, *cache.values):
+        pool.fill_(torch.nan)
+    assert torch.equal(logits_of(model, **batch), want) and cache.keys[0].isnan().any()
 
 
 def test_a_wrong_prefill_loses_to_eager(monkeypatch):
-    attend = fused.attend_span
-    monkeypatch.setattr(fused, "attend_span", lambda *a, **k: attend(*a, **k | {"window": None}))
+    def without_window(qkv, rotation, pages, heads, *args, attend=attention.varlen_attention, **options):
+        attend(qkv, rotation, pages, dataclasses.replace(heads, window=None), *args, **options)
+
+    monkeypatch.setattr(attention, "varlen_attention", without_window)
+    monkeypatch.setattr("hotlap.engine.executor.CAPTURES_ON", ())
     model = hotlap.tune(tiny("phi3"), strategy="fused", batch_sizes=[1])
     assert winners(model) == ["eager", "fused"]
     assert hotlap.report(model).to_dict()["graphs"][0]["candidates"][1]["status"] == "wrong"
@@ -61,26 +66,25 @@ def test_float16_is_as_close_to_float32_as_stock_is():
     assert 1e-4 < candidate["error"] <= candidate["allowed_error"] < 0.03
 
 
-def _with_blocks(change):
-    return lambda weights: dataclasses.replace(weights, blocks=[change(block) for block in weights.blocks])
-
-
 BUGS = {
-    "window": _with_blocks(lambda block: dataclasses.replace(block, window=block.window + 1)),
-    "scale": _with_blocks(lambda block: dataclasses.replace(block, scale=block.scale * 1.1)),
-    "rotation": lambda weights: dataclasses.replace(weights, rope_scaling=1.1),
+    "window": in_heads(window=lambda window: window - 1),
+    "scale": in_heads(scale=lambda scale: scale * 1.1),
+    "rotation": lambda decoder: dataclasses.replace(decoder, rope=decoder.rope._replace(scaling=1.1)),
 }
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("bug", [*BUGS, "padding"])
+@pytest.mark.parametrize("bug", [*BUGS, "another row's pages"])
 def test_a_planted_bug_never_wins(monkeypatch, bug, dtype):
-    read, attend = fused.read_weights, fused.attend
-    if bug == "padding":
-        monkeypatch.setattr(fused, "attend", lambda *a, **k: attend(*a, **k | {"pads": torch.zeros_like(k["pads"])}))
+    def with_first_table(qkv, rotation, pages, *args, attend=attention.decode_attention, **options):
+        table_start = pages.table_start[:1].repeat(len(pages.table_start))
+        attend(qkv, rotation, pages._replace(table_start=table_start), *args, **options)
+
+    if bug in BUGS:
+        plant(monkeypatch, BUGS[bug])
     else:
-        monkeypatch.setattr(fused, "read_weights", lambda model: BUGS[bug](read(model)))
-    model = hotlap.tune(tiny("llama" if bug == "padding" else "phi3", dtype), backends=["fused"])
+        monkeypatch.setattr(attention, "decode_attention", with_first_table)
+    model = hotlap.tune(tiny("phi3", dtype), backends=["fused"])
     assert (candidates(model)["fused"]["status"], decode_graph(model)["winner"]) == ("wrong", "eager")
 
 
@@ -113,9 +117,9 @@ def test_long_rope_switches_like_a_full_forward_pass():
         want = torch.cat([want, model(want).logits[:, -1:].argmax(-1)], 1)
     hotlap.tune(model, strategy="fused", batch_sizes=[1])
     assert torch.equal(model.generate(ids, max_new_tokens=7), want)
-    decoder = model.generate.plan.decoder
+    runners = model.generate.plan.runners
     assert torch.equal(model.generate(ids, max_new_tokens=2), want[:, :15])
-    assert calls(model) == (2, 0) and model.generate.plan.decoder is decoder
+    assert calls(model) == (2, 0) and model.generate.plan.runners is runners
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3"])

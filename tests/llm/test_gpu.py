@@ -1,9 +1,10 @@
 """Real shapes with sharpened random weights, in half precision."""
 
-import dataclasses
 import gc
 import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -50,22 +51,22 @@ def shaped(name, dtype):
 )
 def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize):
     model = shaped(name, dtype)
-    cases = [(1, [0], 24), (250, [0], 24), (2030, [0], 40), (300, [0, 299, 17, 150, 0], 24), (90, range(0, 80, 2), 8)]
+    cases = [(1, [0], 24), (250, [0], 24), (2030, [0], 40), (300, [0, 299, 17, 150, 0], 24)]
+    cases += [(90, range(0, 80, 2), 8), (150, range(140), 4)]
     with inference(model.device):
-        transcripts = [ReferenceRun.take(model, length, list(pads), steps) for length, pads, steps in cases]
+        runs = [ReferenceRun.take(model, length, list(pads), steps) for length, pads, steps in cases]
     plan = hotlap.tune(model, strategy="fused", quantize=quantize).generate.plan
     assert candidates(model)["fused"]["cuda_graph"] and winners(model) == ["fused", "fused"]
-    for stock in transcripts:
+    for stock in runs:
         with inference(model.device):
-            transcript = plan.parts.expected(stock)
-            logits, again = (transcript.replay(plan.decoder, slice(None)) for _ in range(2))
+            run = plan.parts.expected(stock)
+            logits, again = (run.replay(plan.parts, plan.runners, slice(None)) for _ in range(2))
             found = [(PREFILL, logits[:, PREFILL]), (DECODE, logits[:, DECODE])]
             if len(logits) == 1:
-                drafts = dataclasses.replace(transcript, tokens=transcript.tokens[:, :6])
-                found.append((slice(1, 6), drafts.replay_as_span(plan.decoder, 11)))
+                found.append((slice(1, 6), run.replay(plan.parts, plan.runners, slice(1, 6), as_drafts=True)))
         assert torch.equal(logits, again)  # A result that moves is a race.
         for steps, got in found:
-            expectation = transcript.expectation(steps)
+            expectation = run.expectation(steps)
             error, _ = expectation.check(got)
             print(
                 f"{name} {dtype} {stock.prompt.inputs.shape} {steps}: {error:.2%}, stock {expectation.stock_error:.2%}"
@@ -77,18 +78,18 @@ def test_a_second_tuning_searches_nothing_but_verifies(monkeypatch):
     monkeypatch.setattr("hotlap.llm.tuning_cache.CLEAR_WIN", 1.0)
     monkeypatch.setattr("hotlap.llm.kernel_search.SMALLEST_LAYER", 0)
     model = hotlap.tune(shaped("qwen3-0.6b", torch.bfloat16), backends=["fused"], batch_sizes=[1])
-    searched = model.generate.plan.step.runner.searched
+    searched = model.generate.plan.runners.decode.launch.searched
     monkeypatch.delattr("hotlap.llm.tune.search")
     monkeypatch.delattr("hotlap.llm.kernel_search.fastest")
     hotlap.tune(model, backends=["fused"], batch_sizes=[1])
-    assert list(searched) == [1] and model.generate.plan.step.runner.searched == searched
+    assert list(searched) == [1] and model.generate.plan.runners.decode.launch.searched == searched
     assert "verified again" in str(hotlap.report(model))
 
 
 def test_prefill_memory_grows_linearly():
     model, peaks = hotlap.tune(shaped("llama-3.2-1b", torch.bfloat16), strategy="fused"), []
     for length in (4096, 16384):
-        model.generate.plan.decoder.release(everything=True)
+        model.generate.plan.parts.executor.end_call(free_cache=True)
         batch, before = prompts(length, length // 2), torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         model.generate(**batch, max_new_tokens=1)
@@ -116,6 +117,33 @@ def test_memory_stays_flat_over_a_thousand_calls():
     print(marks)
     assert marks[-1][0] == marks[0][0] and marks[-1][1] <= marks[0][1] + 2**24
     assert calls(model) == (1004, 0)
+
+
+@pytest.mark.parametrize("backend", ["fused", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_neither_generate_nor_another_thread_fails_when_both_use_the_gpu(backend):
+    model = hotlap.tune(tiny(), strategy=backend)
+    batches = [prompts(*[7 + index] * (1 + index % 5)) | {"max_new_tokens": 16} for index in range(12)]
+    stock = tiny()
+    want = [stock.generate(**batch).tolist() for batch in batches]
+    stop = threading.Event()
+
+    def use_the_gpu():
+        rounds = 0
+        while not stop.is_set():
+            torch.randn(256, 256, device="cuda")
+            torch.cuda.synchronize()
+            rounds += 1
+        return rounds
+
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(use_the_gpu)
+        try:
+            got = [model.generate(**batch).tolist() for batch in batches]
+        finally:
+            stop.set()
+    assert other.result() > 0 and got == want and calls(model) == (12, 0)
+    # Only `inductor` leaves some graphs to their first use, such as those for five rows.
+    assert ("without a CUDA graph" in str(hotlap.report(model))) == (backend == "inductor")
 
 
 def test_graphs_keep_their_cublas_workspace_when_pytorch_frees_it():

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from transformers import DynamicCache
 
 import hotlap
-from hotlap.llm import compat, fused
 from hotlap.engine.speculation import Ngrams
+from hotlap.hf import compat
+from hotlap.layers.decoder import FusedRunner
 from tests.models import DEVICE, Collector, calls, logits_of, prompts, reasons, tiny
 
 
@@ -58,7 +59,7 @@ def test_processors_stops_streamers_and_caches_see_only_accepted_tokens(seed, mo
 
 
 def test_a_compiled_step_takes_no_drafts_and_the_report_says_so(monkeypatch):
-    monkeypatch.setattr("hotlap.llm.backends.compile_forward", lambda module, _: module.forward)
+    monkeypatch.setattr("hotlap.llm.backends.compile_by_layer", lambda module: module.forward)
     model, options = hotlap.tune(few_words("llama"), strategy="inductor"), prompts(9, vocabulary=5)
     got = model.generate(**options, max_new_tokens=9, prompt_lookup_num_tokens=3)
     assert torch.equal(got, few_words("llama").generate(**options, max_new_tokens=9))
@@ -82,8 +83,8 @@ def test_drafts_do_not_reach_across_the_long_rope_switch():
 
 def test_a_wrong_check_of_drafts_is_never_used(monkeypatch):
     model, options = hotlap.tune(tiny(), strategy="fused", batch_sizes=[1]), prompts(6) | {"max_new_tokens": 4}
-    launch = fused.FusedStep.launch_span
-    monkeypatch.setattr(fused.FusedStep, "launch_span", lambda *args: launch(*args).roll(1, 0))
+    logits = FusedRunner.logits
+    monkeypatch.setattr(FusedRunner, "logits", lambda *args: logits(*args).roll(1, 0))
     assert torch.equal(model.generate(**options, prompt_lookup_num_tokens=2), tiny().generate(**options))
     assert calls(model) == (0, 1) and "failed its verification" in reasons(model)
 

@@ -9,8 +9,9 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import hotlap
-from hotlap.llm import compat, fused
-from hotlap.llm.quantize import QuantizedLinear
+from hotlap.hf import compat
+from hotlap.layers import linear
+from hotlap.layers.quantized import QuantizedLinear
 from hotlap.tuning.timing import Timing
 from hotlap.tuning.verify import relative_error
 from tests.models import calls, candidates, logits_of, prompts, reasons, tiny, winners
@@ -71,10 +72,11 @@ def test_a_row_of_zeros_stays_zero():
 
 
 def test_a_wrong_kernel_does_not_pass_as_quantisation(monkeypatch):
-    def off(x, projections, *args, linear=fused.linear, **options):
-        return linear(x, [one._replace(scale=one.scale * 1.002) for one in projections], *args, **options)
+    def off(x, projections, *args, launch=linear.fused_linear, **options):
+        scaled = [one if one.scale is None else one._replace(scale=one.scale * 1.002) for one in projections]
+        return launch(x, scaled, *args, **options)
 
-    monkeypatch.setattr(fused, "linear", off)
+    monkeypatch.setattr(linear, "fused_linear", off)
     model = hotlap.tune(tiny(), quantize="fp8", backends=["fused"], batch_sizes=[1])
     found = candidates(model)["fused"]
     assert (
@@ -110,7 +112,7 @@ def test_a_rebuild_that_is_cut_short_is_tried_again(monkeypatch, trouble):
     model, ids = hotlap.tune(tiny(), quantize="int8", strategy="fused", batch_sizes=[1]), prompts(5)["input_ids"]
     model.load_state_dict(tiny(seed=1).state_dict())
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-        patch.setattr(fused, "read_weights", Mock(side_effect=trouble))
+        patch.setattr("hotlap.llm.kernel_search.read_model", Mock(side_effect=trouble))
         model.generate(ids, max_new_tokens=2)
         assert "too little memory" in reasons(model)
     want = expected(tiny(seed=1), "int8", ids)
@@ -119,7 +121,7 @@ def test_a_rebuild_that_is_cut_short_is_tried_again(monkeypatch, trouble):
 
 def test_after_a_change_of_dtype_no_old_weights_are_kept():
     model = hotlap.tune(tiny(), quantize="int8", strategy="fused", batch_sizes=[1])
-    held = [model.lm_head.weight, model.generate.plan.step.runner.weights.head[0].weight]
+    held = [model.lm_head.weight, model.generate.plan.runners.decode.decoder.head.projections[0].weight]
     held = [StorageWeakRef(weight.untyped_storage()) for weight in held]
     model.half().generate(**prompts(3), max_new_tokens=2)
     gc.collect()

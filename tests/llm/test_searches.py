@@ -6,12 +6,12 @@ import pytest
 from triton.runtime.errors import OutOfResources
 
 import hotlap
-from hotlap.files import cache_folder
-from hotlap.kernels.search import fastest
-from hotlap.llm import fused, fused_search
-from hotlap.llm.fused import FusedStep, weights_and_card
 from hotlap.engine.mode import inference
-from hotlap.llm.reference_run import layout_of
+from hotlap.files import cache_folder
+from hotlap.hf.caches import cache_spec_of
+from hotlap.kernels.search import fastest
+from hotlap.llm import kernel_search
+from tests.llm.bugs import in_heads, plant
 from tests.models import DEVICE, candidates, tiny, winners
 
 
@@ -32,19 +32,19 @@ def test_the_search_looks_again_once_the_neighbours_have_changed():
 )
 def test_searched_settings_are_recalled_unless_their_file_is_damaged(monkeypatch, damage):
     model = tiny()
-    layout, step, later = layout_of(model), FusedStep(*weights_and_card(model)), FusedStep(*weights_and_card(model))
-    keys = fused_search._meta_keys(layout)
-    last = step.options(2, keys)["down"][-1]
-    monkeypatch.setattr(fused_search, "SMALLEST_LAYER", 0)
-    monkeypatch.setattr(fused_search, "compile_options", lambda *_: None)
-    monkeypatch.setattr(fused_search, "step_seconds", lambda _, __, settings: 1 + (settings["down"] != last))
+    spec = cache_spec_of(model)
+    runner = kernel_search.fused_runner(model, spec)
+    last = runner.launch.options(2)["down"][-1]
+    monkeypatch.setattr(kernel_search, "SMALLEST_LAYER", 0)
+    monkeypatch.setattr(kernel_search, "run_in_threads", lambda _: None)
+    monkeypatch.setattr(kernel_search.Sample, "timer", lambda *_: lambda settings: 1 + (settings["down"] != last))
     with inference(model.device):
-        fused_search.search_settings(step, layout, [2])
+        kernel_search.prepare_kernels(runner, spec, 2, [2])
     (file,) = cache_folder().glob("kernels/*.json")
     if damage:
         file.write_bytes(damage)
-    fused_search.recall_settings(later, layout)
-    assert [later.settings(batch, keys)["down"] == last for batch in (2, 9)] == [not damage] * 2
+    later = kernel_search.fused_runner(model, spec).launch
+    assert [later.tiles(batch)["down"] == last for batch in (2, 9)] == [not damage] * 2
     assert list(later.searched) == ([] if damage else [2])
 
 
@@ -69,8 +69,7 @@ def test_only_the_same_search_is_recalled(remembered):
 
 
 def test_a_recalled_winner_is_verified_again(remembered, monkeypatch):
-    attend = fused.attend
-    monkeypatch.setattr(fused, "attend", lambda *args, **options: attend(*args, **options | {"scale": 1.0}))
+    plant(monkeypatch, in_heads(scale=lambda _: 1.0))
     with pytest.raises(hotlap.HotlapError, match="allowed"):
         remembered()
 

@@ -81,7 +81,7 @@ def test_tuning_twice_and_untuning():
     hotlap.tune(model, backends=["eager"]).generate(**prompts(3), max_new_tokens=2)
     assert calls(model) == (1, 0)
 
-    held, cache = model.generate, weakref.ref(model.generate.plan.decoder.state.keys[0])
+    held, cache = model.generate, weakref.ref(model.generate.plan.parts.executor.cache.keys[0])
     assert hotlap.untune(hotlap.untune(model)) is model
     gc.collect()
     assert set(vars(model)) == before and cache() is None

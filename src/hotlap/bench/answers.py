@@ -8,8 +8,8 @@ import torch
 from rich.text import Text
 
 from hotlap.errors import HotlapError
-from hotlap.llm.compat import positions_of
-from hotlap.llm.stock import GREEDY
+from hotlap.hf.compat import positions_of
+from hotlap.llm.reference_run import GREEDY
 from hotlap.tuning.timing import clock
 
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hotlap import api
 from hotlap.bench.spec import Lengths
 from hotlap.errors import HotlapError
-from hotlap.llm.stock import GREEDY
+from hotlap.llm.reference_run import GREEDY
 from hotlap.tuning.timing import clock
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 0, "top_p": 1.0}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hotlap.bench.spec import Lengths
-from hotlap.llm.limit import weight_bytes
+from hotlap.llm.roofline import weight_bytes
 
 
 @dataclass(frozen=True)

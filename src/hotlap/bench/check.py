@@ -40,7 +40,7 @@ def checked(spec: ModelSpec, scenario: Scenario) -> Checked:
 
 
 def _check_workloads(spec: ModelSpec, config: Any, scenario: Scenario) -> None:
-    from hotlap.llm.compat import positions_of
+    from hotlap.hf.compat import positions_of
 
     positions = positions_of(config)
     for load in scenario.lengths:

@@ -21,7 +21,7 @@ from hotlap.bench.prompts import characters
 from hotlap.bench.spec import Lengths, ModelSpec, Prompt
 from hotlap.errors import HotlapError, describe
 from hotlap.gpus.text import parse_device
-from hotlap.llm.compat import positions_of
+from hotlap.hf.compat import positions_of
 
 log = logging.getLogger("hotlap")
 

@@ -18,9 +18,10 @@ from hotlap.bench.results import Results, Row
 from hotlap.bench.spec import Lengths, Load, ModelSpec, Scenario, Workload
 from hotlap.bench.workloads import padded_length, request_lengths
 from hotlap.errors import Unsupported
-from hotlap.llm import compat
-from hotlap.llm.limit import fastest_step
-from hotlap.llm.stock import layout_of, random_prompt
+from hotlap.hf import compat
+from hotlap.hf.caches import cache_spec_of
+from hotlap.llm.reference_run import random_prompt
+from hotlap.llm.roofline import fastest_step
 from hotlap.tuning.timing import read_bandwidth
 
 log = logging.getLogger("hotlap")
@@ -161,19 +162,19 @@ class Bench:
 
     def _limit(self, load: Load, weights: int | None) -> float | None:
         try:
-            layout = layout_of(self.bare)
+            cache_spec = cache_spec_of(self.bare)
         except Unsupported:
             return None
         if isinstance(load, Workload):
             return ceiling(
                 request_lengths(load, self.prompts),
                 Weights.of(self.bare, weights),
-                layout.bytes_read,
+                cache_spec.bytes_read,
                 read_bandwidth(self.device),
                 meters.matrix_rate(self.device, self.model.dtype),
             )
         batch = self.scenario.batch_size
-        return batch / fastest_step(self.bare, layout, batch, load.isl + load.osl // 2, weights)
+        return batch / fastest_step(self.bare, cache_spec, batch, load.isl + load.osl // 2, weights)
 
 
 def _backend(report: dict[str, Any] | None) -> str:

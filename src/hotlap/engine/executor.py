@@ -72,7 +72,7 @@ class Executor:
             if self.intruder:
                 self._note(
                     "Some steps ran without a CUDA graph, which is slower, because a capture can break other threads' "
-                    "work on the GPU. Call hotlap.tune again while they pause, or make one such call before they start.",
+                    "work on the GPU. Call hotlap.tune again while they pause, or make such a call before they start.",
                     f" The thread {self.intruder!r} was running.",
                 )
                 return None

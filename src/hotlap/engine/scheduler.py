@@ -15,7 +15,7 @@ from hotlap.engine.sequence import Sequence, Span
 from hotlap.engine.speculation import Drafter
 from hotlap.errors import HotlapError
 
-# The pool grows ahead of each sequence by this many tokens, or by as many as it has generated, or by these bytes in all.
+# The pool grows ahead of each sequence by this many tokens, by as many as it has generated, or by these bytes in all.
 LOOKAHEAD_TOKENS = 256
 LOOKAHEAD_BYTES = 2**30
 

@@ -10,7 +10,7 @@ import torch
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """It lives on the host. A negative token stands for one that is still on the device: row `~token` of the last draw."""
+    """It lives on the host. A negative token is still on the device, in row `~token` of the last draw."""
 
     index: int  # Sequences are served in this order.
     tokens: "array[int]"

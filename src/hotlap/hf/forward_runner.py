@@ -27,7 +27,8 @@ class ForwardRunner(ModelRunner):
     def __call__(self, batch: Batch, cache: KVCache) -> torch.Tensor:
         spans = batch.spans
         ends = list(accumulate(map(_query_len, spans)))
-        found, tokens = [], []
+        found = []
+        tokens: list[int] = []
         for members in self._rectangles(spans):
             logits = self._run(batch, cache, members)
             for row, member in enumerate(members):

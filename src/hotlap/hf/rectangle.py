@@ -23,7 +23,12 @@ from hotlap.engine.sequence import Sequence
 from hotlap.hf import compat
 
 # In the order in which both transformers and `Filters` apply them.
-_WARPERS = {TemperatureLogitsWarper: "temperature", TopKLogitsWarper: "top_k", TopPLogitsWarper: "top_p", MinPLogitsWarper: "min_p"}  # fmt: skip
+_WARPERS = {
+    TemperatureLogitsWarper: "temperature",
+    TopKLogitsWarper: "top_k",
+    TopPLogitsWarper: "top_p",
+    MinPLogitsWarper: "min_p",
+}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from hotlap.errors import HotlapError, describe
 from hotlap.hf import compat
 
 USUAL_NEW_TOKENS = 20  # as in generate()
+LONG_TEXT = 256  # tokens on which a request's processors are tried
 _PROMPTS = ("input_ids", "prompt", "messages")
 # The lowest and the highest value of each.
 _WHOLE = {
@@ -78,6 +79,7 @@ class RequestReader:
         own = {name: getattr(self.config, name, None) for name in OPTIONS - {"seed", "logprobs"}}
         own["max_length"] = model.generation_config.max_length
         self.defaults = _overridden(own, _checked(options))
+        self.tried: set[str] = set()
 
     def read_all(self, requests: object) -> list[Request]:
         if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
@@ -161,18 +163,32 @@ class RequestReader:
         if do_sample and temperature < 1e-30:
             raise HotlapError("temperature=0 cannot be sampled with: pass do_sample=False for greedy decoding")
         if any(options[name] not in (None, neutral) for name, neutral in _PROCESSED.items()):
-            config = copy.copy(self.config)
-            vars(config).update(options, max_length=len(ids) + options["max_new_tokens"], pad_token_id=0)
-            try:
-                prompt = torch.tensor(ids[None], dtype=torch.long, device=self.model.device)
-                return Filters(temperature=float(do_sample)), compat.logits_processors(self.model, config, prompt)
-            except (TypeError, ValueError, IndexError, AttributeError) as error:
-                raise HotlapError(f"transformers refused its options ({describe(error)})") from None
+            self._try_processors(options)
+            prompt = torch.tensor(ids[None], dtype=torch.long, device=self.model.device)
+            return Filters(temperature=float(do_sample)), self._processors(options, prompt)
         penalty = options["repetition_penalty"] or 1.0
         if not do_sample:
             return Filters(penalty), None
         top_p = 1.0 if options["top_p"] is None else options["top_p"]
         return Filters(penalty, temperature, options["top_k"] or 0, top_p, options["min_p"] or 0.0), None
+
+    def _processors(self, options: dict[str, Any], prompt: torch.Tensor) -> Any:
+        config = copy.copy(self.config)
+        vars(config).update(options, max_length=prompt.shape[1] + options["max_new_tokens"], pad_token_id=0)
+        return compat.logits_processors(self.model, config, prompt)
+
+    def _try_processors(self, options: dict[str, Any]) -> None:
+        """They check little until they run, and on a GPU a token id past the vocabulary would end the CUDA context."""
+        options = options | {"max_new_tokens": 1, "min_length": 0}  # Forced first and last tokens then come at once.
+        if (key := repr(options)) not in self.tried:
+            ids = torch.zeros(1, LONG_TEXT, dtype=torch.long, device="cpu")
+            try:
+                processors = self._processors(options, ids[:, :1])
+                for text in (ids[:, :1], ids):
+                    processors(text, torch.zeros(1, self.vocabulary, device="cpu"))
+            except Exception as error:
+                raise HotlapError(f"transformers refused its options ({describe(error)})") from None
+            self.tried.add(key)
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:

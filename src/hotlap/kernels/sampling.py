@@ -108,7 +108,7 @@ def _scan_above(
     mass = tl.zeros((BLOCK, CHUNK), tl.float32)
     best = tl.full((BLOCK, CHUNK), -1.0, tl.float32)
     winner = tl.full((BLOCK, CHUNK), INVALID, tl.int32)
-    for start in tl.range(0, count, BLOCK, num_stages=3):
+    for start in tl.range(0, count, BLOCK, num_stages=2):
         token, live = _listed_tokens(listed, count, start, VOCABULARY, BLOCK)
         score = _scores(logits, SEEN, scaling, token, live)
         above = (score > than_score) | ((score == than_score) & (token > than_token))

@@ -1,4 +1,4 @@
-"""Builds the fused runner. It searches its launch settings on the user's own card, and keeps them for the next process."""
+"""Builds the fused runner. Its launch settings are searched on the user's card, and kept for the next process."""
 
 import dataclasses
 import logging

@@ -136,11 +136,13 @@ def _reason_to_skip(
     if strategy.name == FIRST_TO_WIN and (winner := _quickest(timings, baseline)) != baseline:
         return f"{winner} won first"
     best = min(timings, key=lambda name: timings[name].seconds)
-    if _is_slow(backend) and getattr(passed[best], "beats_compilers", False):
+    if not _is_slow(backend):
+        return None
+    if getattr(passed[best], "beats_compilers", False):
         return f"slow to build, and it cannot fuse as much as {best} does"
-    if _is_slow(backend) and trial.fastest_possible is not None and strategy.name != HIGHEST_THROUGHPUT:
-        if (share := trial.fastest_possible / timings[best].seconds) >= GOOD_ENOUGH:
-            return f"slow to build, and {best} reaches {share:.0%} of the bandwidth limit"
+    share = (trial.fastest_possible or 0) / timings[best].seconds
+    if share >= GOOD_ENOUGH and strategy.name != HIGHEST_THROUGHPUT:
+        return f"slow to build, and {best} reaches {share:.0%} of the bandwidth limit"
     return None
 
 
