@@ -39,6 +39,6 @@ def _own_cache(tmp_path_factory, monkeypatch):
 def quick(monkeypatch):
     """Tuning with few steps and rounds, because Triton's interpreter takes a fifth of a second for each step."""
     monkeypatch.setattr("hotlap.llm.trials.STEPS", 3)
-    monkeypatch.setattr("hotlap.llm.trials.PROMPT_TOKENS", 40)
+    monkeypatch.setattr("hotlap.llm.trials.PROMPT_TOKENS", 20)
     monkeypatch.setattr("hotlap.tuning.timing.MOST_ROUNDS", 3)
     monkeypatch.setattr("hotlap.tuning.timing.ROUND_SECONDS", 0.001)

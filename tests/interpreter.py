@@ -1,7 +1,8 @@
-"""Halves the time that Triton's interpreter takes, by leaving out work that has no effect."""
+"""Cuts the time that Triton's interpreter takes, by leaving out work that has no effect or was done before."""
 
 import dataclasses
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 
@@ -21,5 +22,32 @@ def speed_up():
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    _remember_types()
     # Outside debug mode, the results of these checks are thrown away.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _remember_types():
+    """Every operation describes its result's type and shape anew."""
+    make_type, make_tensor, numpy_type = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    types, tensors, numpy_types = {}, {}, {}
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *(getattr(size, "value", size) for size in getattr(shape, "values", shape))
+        if key not in types:
+            make_type(self, element_ty, shape)
+            types[key] = dict(vars(self))
+        vars(self).update(types[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def get_np_dtype(dtype):
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = numpy_type(dtype)
+        return numpy_types[dtype.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block_type, tensor, get_np_dtype

@@ -73,10 +73,10 @@ def against_stock() -> None:
 
 
 def tuning() -> None:
-    for shape in (PHI3, QWEN):
-        with tempfile.TemporaryDirectory() as empty:
-            for name in ("with empty caches", "in a second process"):
-                _run(SPAWN.Process(target=_tune, args=(shape, name, empty)))
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        _run(SPAWN.Process(target=_tune, args=(QWEN, "with empty caches", first)))
+        _run(SPAWN.Process(target=_tune, args=(PHI3, "with empty caches", second)))
+        _run(SPAWN.Process(target=_tune, args=(PHI3, "in a second process", second)))
 
 
 def _run(process: Any) -> None:

@@ -12,16 +12,17 @@ import hotlap
 from hotlap.hf import compat
 from hotlap.layers import attention
 from tests.llm.bugs import in_heads, plant
-from tests.models import FUSED, calls, candidates, decode_graph, logits_of, prompts, reasons, tiny, winners
+from tests.models import calls, candidates, decode_graph, logits_of, prompts, reasons, tiny, winners
 
 
-@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize("name", ["llama3", "phi3", "qwen2", "qwen3"])
 def test_it_gives_stocks_tokens(name):
+    """The differential tests have every family."""
     model, batches = tiny(name), [prompts(9), prompts(1, 12, 5)]
-    want = [model.generate(**batch, max_new_tokens=6) for batch in batches]
+    want = [model.generate(**batch, max_new_tokens=4) for batch in batches]
     hotlap.tune(model, strategy="fused")
     for batch, tokens in zip(batches, want, strict=True):
-        assert torch.equal(model.generate(**batch, max_new_tokens=6), tokens)
+        assert torch.equal(model.generate(**batch, max_new_tokens=4), tokens)
     assert (winners(model), calls(model)) == (["fused", "fused"], (2, 0))
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -142,6 +143,16 @@ def test_a_saved_result_keeps_its_format(tmp_path):
     loaded = hotlap.load(tiny(), tmp_path / "tuned")
     assert torch.equal(logits_of(loaded, **prompts(4)), logits_of(model, **prompts(4)))
     assert hotlap.report(loaded).to_dict()["quantization"] == hotlap.report(model).to_dict()["quantization"]
+
+
+def test_a_file_of_version_1_loads():
+    """It is of `tiny()`, tuned with strategy="fused" and quantize="int8"."""
+    model = hotlap.load(tiny(), Path(__file__).parent / "fixtures" / "version-1.hotlap")
+    ids = prompts(7)["input_ids"]
+    torch.testing.assert_close(
+        logits_of(model, 2, input_ids=ids)[:, 1], expected(tiny(), "int8", ids), rtol=1e-4, atol=1e-4
+    )
+    assert (winners(model), calls(model)) == (["fused", "fused"], (1, 0))
 
 
 def _hooked():

@@ -1,5 +1,6 @@
 """The search for kernel settings, and what is remembered for the next process."""
 
+import dataclasses
 import json
 
 import pytest
@@ -46,6 +47,18 @@ def test_searched_settings_are_recalled_unless_their_file_is_damaged(monkeypatch
     later = kernel_search.fused_runner(model, spec).launch
     assert [later.tiles(batch)["down"] == last for batch in (2, 9)] == [not damage] * 2
     assert list(later.searched) == ([] if damage else [2])
+
+
+def test_settings_of_version_1_are_recalled_though_their_split_is_gone():
+    model = tiny()
+    spec = cache_spec_of(model)
+    runner = kernel_search.fused_runner(model, spec)
+    last = {role: options[-1] for role, options in runner.launch.options(2).items() if role != "attention"}
+    stored = {role: list(dataclasses.astuple(tile)) for role, tile in last.items()} | {"attention": [16, 64, 4, 3, 16]}
+    file = kernel_search._memo(runner, spec).path
+    file.parent.mkdir(parents=True)
+    file.write_text(json.dumps({"version": 1, "data": {"2": stored}}))
+    assert last.items() < kernel_search.fused_runner(model, spec).launch.searched[2].items()
 
 
 @pytest.fixture

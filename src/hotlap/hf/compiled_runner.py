@@ -57,9 +57,8 @@ class CompiledRunner(ForwardRunner):
             one.clone(memory_format=torch.contiguous_format) for one in rows[:4]
         )
         torch._dynamo.mark_dynamic(rows.columns, 0)
-        if len(inputs) > 1:
-            for tensor, axis in ((inputs, 0), (query_lens, 0), (seq_lens, 0), (table_starts, 1)):
-                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        for tensor, axis in ((inputs, 0), (query_lens, 0), (seq_lens, 0), (table_starts, 1)):
+            torch._dynamo.maybe_mark_dynamic(tensor, axis)
         layers = list(cache.addresses if self.by_address else zip(cache.keys, cache.values, strict=True))
         return self.compiled(Rows(inputs, query_lens, seq_lens, table_starts, *rows[4:]), layers)  # type: ignore[no-any-return]
 

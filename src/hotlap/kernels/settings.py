@@ -10,6 +10,7 @@ from hotlap.kernels.linear import Tile, batch_block
 from hotlap.kernels.paged import Heads, Split
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+MOST_SPLITS = 16
 
 # Roles are "qkv", "attention", "out", "gate_up", "down" and "head".
 Settings = dict[str, Any]  # a `Tile` or a `Split` for each role
@@ -78,7 +79,9 @@ def splits_for(card: Card, batch: int, heads: Heads, dtype: torch.dtype) -> list
     if INTERPRETED:
         return [Split(num_splits=2 if batch == 1 else 1, block_n=32, num_warps=4, num_stages=1)]
     splits = _num_splits(card, batch * heads.kv_heads)
-    shapes = [(splits, 4, 1 if 1 < splits < 16 else 3), (2 * splits, 4 if batch > 1 else 2, 2), (splits, 2, 2)]
+    # Triton spends every other stage on the block table, so it takes five to have two tiles in flight.
+    stages = {1: 2, MOST_SPLITS: 5}.get(splits, 1)
+    shapes = [(splits, 4, stages), (2 * splits, 4 if batch > 1 else 2, 2), (splits, 2, 2)]
     return [Split(count, _block_n(heads, dtype), warps, stages) for count, warps, stages in shapes]
 
 
@@ -94,11 +97,13 @@ def split_for_prompts(card: Card, heads: Heads, dtype: torch.dtype) -> Split:
         return Split(num_splits=1, block_n=64, num_warps=4, num_stages=1, block_m=64)
     if _block_n(heads, dtype) < 64 or dtype.itemsize > 2:
         return Split(num_splits=1, block_n=16, num_warps=4, num_stages=2, block_m=32)
-    return Split(num_splits=1, block_n=64, num_warps=4, num_stages=3 if card.shared_memory > 2**17 else 2, block_m=64)
+    if card.shared_memory < 2**17:
+        return Split(num_splits=1, block_n=64, num_warps=4, num_stages=2, block_m=64)
+    return Split(num_splits=1, block_n=64, num_warps=8, num_stages=5, block_m=128)
 
 
 def _num_splits(card: Card, heads: int) -> int:
-    return min(16, triton.next_power_of_2(max(1, 2 * card.processors // heads) + 1) // 2)
+    return min(MOST_SPLITS, triton.next_power_of_2(max(1, 2 * card.processors // heads) + 1) // 2)
 
 
 def _block_n(heads: Heads, dtype: torch.dtype) -> int:

@@ -85,6 +85,8 @@ def _varlen_attention(
         begin = oldest + split * share
         end = tl.minimum(begin + share, newest)
         latest = tl.minimum(past + token, end - 1)
+        seen_from = newest - window  # Every query sees the keys between these two, which need no mask.
+        seen_to = tl.minimum(past + first // GROUP + 1, end)
 
         # A query may see no key of a tile, so the running maximum starts finite. Scores are in base 2.
         m = tl.full((BLOCK_M,), -1e30, tl.float32)
@@ -96,7 +98,8 @@ def _varlen_attention(
             held = (t < end)[:, None] & (d < SIZE)
             key = tl.load(keys + at, held, 0.0)
             score = tl.dot(query, tl.trans(key), input_precision="ieee") * (scale * 1.44269504)
-            score = tl.where((t[None, :] <= latest) & (t[None, :] > past + token - window), score, float("-inf"))
+            if (tile < seen_from) | (tile + BLOCK_N > seen_to):
+                score = tl.where((t[None, :] <= latest) & (t[None, :] > past + token - window), score, float("-inf"))
             new_m = tl.maximum(m, tl.max(score, 1))
             p = tl.exp2(score - new_m[:, None])
             alpha = tl.exp2(m - new_m)

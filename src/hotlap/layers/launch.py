@@ -9,6 +9,7 @@ from hotlap.kernels.settings import Card, Options, Settings, split_for_drafts, s
 from hotlap.layers.linear import Linear
 
 MOST_GEMM_ROWS = 64  # From here on cuBLAS is faster, but it cannot read quantised weights.
+SMALL_PRODUCT = 2**30  # rows times weights. Up to here, one launch in place of several gains more than cuBLAS would.
 SMALL_BATCH = 16  # From 2 rows to this many, the matrix kernels are the same.
 
 
@@ -24,9 +25,12 @@ class Launch:
     def options(self, rows: int) -> Options:
         """For a step of decoding."""
         options: Options = {"attention": splits_for(self.card, rows, self.heads, self.dtype)}
+        rows = _kernel_rows(rows)
         for role, linear in self.linears.items():
             weight, _, _, scale = linear.projections[0]
-            if rows <= MOST_GEMM_ROWS or scale is not None:
+            is_small = rows * sum(one.weight.numel() for one in linear.projections) <= SMALL_PRODUCT
+            saves_launches = linear.gated or len(linear.projections) > 1
+            if rows <= MOST_GEMM_ROWS or scale is not None or (is_small and saves_launches):
                 options[role] = tiles_for(self.card, rows, role, weight, self.dtype)
         return options
 
@@ -52,4 +56,4 @@ class Launch:
 
 
 def _kernel_rows(rows: int) -> int:
-    return next((size for size in (1, SMALL_BATCH, 32, MOST_GEMM_ROWS) if rows <= size), 2 * MOST_GEMM_ROWS)
+    return 1 if rows == 1 else max(SMALL_BATCH, 2 ** (rows - 1).bit_length())

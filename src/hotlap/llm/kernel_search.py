@@ -50,6 +50,7 @@ def fused_runner(model: Any, spec: CacheSpec) -> FusedRunner:
         if rows.isdecimal() and int(rows) >= 1 and isinstance(stored, dict):
             options = runner.launch.options(_bucket(int(rows)))
             found = {role: one for role in options for one in options[role] if _plain(one) == stored.get(role)}
+            found.setdefault("attention", options["attention"][0])  # The stored split may no longer be offered.
             if found.keys() == options.keys():
                 runner.launch.note_search(_bucket(int(rows)), found)
     return runner

@@ -47,7 +47,7 @@ def time_calls(calls: Mapping[str, Callable[[], object]], device: torch.device) 
     """Time warmed-up calls in turns, so that a change in the machine's load falls on all of them alike."""
     once = {name: clock(call, device) for name, call in calls.items()}
     repeats = {name: max(1, min(1000, int(ROUND_SECONDS / seconds))) for name, seconds in once.items()}
-    count = max(3, min(MOST_ROUNDS, int(TOTAL_SECONDS / sum(max(s, ROUND_SECONDS) for s in once.values()))))
+    count = min(MOST_ROUNDS, max(3, int(TOTAL_SECONDS / sum(max(s, ROUND_SECONDS) for s in once.values()))))
     rounds = [{name: clock(call, device, repeats[name]) for name, call in calls.items()} for _ in range(count)]
     return {name: Timing(tuple(times[name] for times in rounds)) for name in calls}
 
