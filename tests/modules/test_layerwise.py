@@ -73,7 +73,7 @@ def graphs(monkeypatch):
     """The graphs that are given to the compiler, which runs them as they are."""
     seen = []
 
-    def compiler(graph, inputs):
+    def compiler(graph, inputs, **_):
         seen.append(graph)
         return graph.forward
 
@@ -193,7 +193,7 @@ def test_arithmetic_on_sizes_does_not_set_the_first_layer_apart(graphs):
 
 
 def test_the_compilers_assumptions_about_sizes_are_guarded(monkeypatch):
-    def compiler(graph, inputs):
+    def compiler(graph, inputs, **_):
         batch = inputs[0].shape[0]
         small = bool(batch < 5)
         assert (batch < 20) | (batch > 30)
@@ -254,7 +254,7 @@ def test_inductor_writes_caches_in_place_and_reads_live_weights(monkeypatch, lay
     graphs = []
     compiler = inductor.with_inductor
     monkeypatch.setattr(
-        layerwise, "with_inductor", lambda graph, inputs: graphs.append(graph) or compiler(graph, inputs)
+        layerwise, "with_inductor", lambda graph, *args, **options: graphs.append(graph) or compiler(graph, *args, **options)
     )
     model = CachingStack(layer() for _ in range(3))
     compiled = compile_by_layer(model)

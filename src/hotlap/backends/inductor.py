@@ -1,5 +1,8 @@
 """torch.compile with its default compiler, replayed as a CUDA graph on a GPU."""
 
+import contextlib
+import functools
+import threading
 from typing import Any
 
 import torch
@@ -8,10 +11,12 @@ from torch import fx, nn
 from hotlap.backends import Runner
 from hotlap.backends.cuda_graph import on_one_gpu, replayed_if_possible
 from hotlap.backends.dynamo import Compiled
+from hotlap.backends.spell_out import spell_out_vector_products
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.shapes import axes_of
 
 MOST_EXACT_SIZES = 3
+EMPTY_KERNEL = '#include <torch/csrc/inductor/cpp_prefix.h>\nextern "C" void kernel(float*) {}'
 
 
 class Inductor:
@@ -30,11 +35,24 @@ class _OnOwnWeights(Compiled):
         """The weights are arguments of the compiled code, which looks them up in every call."""
 
 
-def with_inductor(traced: fx.GraphModule, inputs: list[Any]) -> Any:
+def with_inductor(traced: fx.GraphModule, inputs: list[Any], **settings: Any) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    _spell_out_vector_products(traced)
-    return compile_fx(traced, inputs, config_patches={"freezing": False, **_without_vector_probes()})
+    spell_out_vector_products(traced)
+    return compile_fx(traced, inputs, config_patches={"freezing": False, **_without_vector_probes(), **settings})
+
+
+@functools.cache
+def start_cpp_compiler() -> None:
+    """Inductor's first kernel for a CPU waits many seconds for its headers. Another core can do that during a trace."""
+    from torch._inductor import config
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    def compile_empty_kernel() -> None:
+        with contextlib.suppress(Exception), config.patch(_without_vector_probes()):  # A real kernel reports the error.
+            CppPythonBindingsCodeCache.load_pybinding(["float*"], EMPTY_KERNEL)
+
+    threading.Thread(target=compile_empty_kernel, name="hotlap's C++ compiler").start()
 
 
 def _without_vector_probes() -> dict[str, bool]:
@@ -46,23 +64,3 @@ def _without_vector_probes() -> dict[str, bool]:
 
     known = config.cpp.vec_isa_ok is None and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return {"cpp.vec_isa_ok": True} if known else {}
-
-
-def _spell_out_vector_products(traced: fx.GraphModule) -> None:
-    """A CPU's BLAS may multiply a matrix by one vector on a single thread. Inductor's own sums use all of them."""
-    graph = traced.graph
-    for node in list(graph.nodes):
-        if node.target is not torch.nn.functional.linear or node.kwargs:
-            continue
-        x, weight, *bias = node.args
-        example = x.meta["example_value"]
-        one_row = all(isinstance(size, int) and size == 1 for size in example.shape[:-1])
-        if one_row and example.is_cpu and example.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-            with graph.inserting_before(node):
-                products = graph.call_function(torch.mul, (graph.call_method("unsqueeze", (x, -2)), weight))
-                result = graph.call_method("sum", (products, -1))
-                if bias and bias[0] is not None:
-                    result = graph.call_function(torch.add, (result, bias[0]))
-            node.replace_all_uses_with(result)
-            graph.erase_node(node)
-    traced.recompile()

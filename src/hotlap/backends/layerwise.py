@@ -132,7 +132,7 @@ class _Piece:
             copies[node].meta["example_value"] = fx.node.map_aggregate(_example(node), case.example)
         graph.output(tuple(copies[node] for node in self.outputs))
         with tracing(TracingContext(case.fake_mode)):
-            compiled = with_inductor(fx.GraphModule(root, graph), examples)
+            compiled = with_inductor(fx.GraphModule(root, graph), examples, size_asserts=False)
 
         def run_piece(*inputs: object) -> Any:  # FX needs a function with a name.
             return compiled(*inputs)

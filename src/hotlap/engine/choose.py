@@ -1,6 +1,7 @@
 """Chooses a token for each row of logits, as transformers' filters and `torch.multinomial` would."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -51,17 +52,16 @@ class Chooser:
         return sample(logits.contiguous(), self.uploaded[2], noise, seen)
 
 
-def compile_sampler(vocabulary: int, spec: CacheSpec) -> None:
-    """For greedy and for sampled rows, and for logits in float32 and in the model's own dtype."""
-    if spec.device.type in FUSED_ON:
-        from hotlap.kernels.search import run_in_threads
+def sampler_launches(vocabulary: int, spec: CacheSpec) -> list[Callable[[], None]]:
+    """They compile its kernels: for greedy and for sampled rows, and for logits in float32 and in the model's dtype."""
 
-        def choose(dtype: torch.dtype, temperature: float) -> None:
-            with inference(spec.device):
-                logits = torch.ones(1, vocabulary, dtype=dtype, device=spec.device)
-                Chooser()(logits, [Filters(temperature=temperature)], logits.float() if temperature else None)
+    def choose(dtype: torch.dtype, temperature: float) -> None:
+        with inference(spec.device):
+            logits = torch.ones(1, vocabulary, dtype=dtype, device=spec.device)
+            Chooser()(logits, [Filters(temperature=temperature)], logits.float() if temperature else None)
 
-        run_in_threads([partial(choose, dtype, t) for dtype in {torch.float32, spec.dtype} for t in (1.0, 0.0)])
+    dtypes = {torch.float32, spec.dtype} if spec.device.type in FUSED_ON else ()
+    return [partial(choose, dtype, temperature) for temperature in (1.0, 0.0) for dtype in dtypes]
 
 
 def _parameters(filters: Filters, vocabulary: int) -> tuple[float, ...]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
+from hotlap.backends.inductor import start_cpp_compiler
 from hotlap.backends.layerwise import compile_by_layer
 from hotlap.engine.kv_cache import CacheSpec
 from hotlap.engine.runner import ModelRunner
@@ -80,6 +81,8 @@ class Inductor(LanguageBackend):
     prefills = False
 
     def runner_for(self, source: Source) -> ModelRunner:
+        if source.model.device.type == "cpu":
+            start_cpp_compiler()
         return CompiledRunner(source.model, source.spec, source.may_pad, compile_by_layer)
 
 

@@ -11,6 +11,7 @@ import triton
 
 from hotlap.backends.capture import Captured, capture
 from hotlap.engine.batch import MAX_ROWS, InputBuffers, Shape
+from hotlap.engine.choose import sampler_launches
 from hotlap.engine.kv_cache import CacheSpec, KVCache, pages_for
 from hotlap.engine.mode import inference
 from hotlap.engine.sequence import Sequence as TokenSequence
@@ -60,10 +61,8 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     """Compile all that it will run, side by side, and search the settings for `batch_sizes` if that is worth it."""
     launch = runner.launch
     sizes = [rows for rows in dict.fromkeys(map(_bucket, batch_sizes)) if rows not in launch.searched]
-    if (
-        sum(one.weight.numel() for role in ("qkv", "gate_up") for one in launch.linears[role].projections)
-        < SMALLEST_LAYER
-    ):
+    weights = sum(one.weight.numel() for role in ("qkv", "gate_up") for one in launch.linears[role].projections)
+    if weights < SMALLEST_LAYER:
         sizes = []
     sample = Sample(runner, spec, layers=1)
     jobs = [
@@ -73,7 +72,7 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     distinct = {(shape.num_decodes > 0, str(launch.settings(shape))): shape for shape in shapes}
     jobs += [sample.idle(shape, launch.settings(shape)) for shape in distinct.values()]
     synchronize(spec.device)  # The threads may be on another stream.
-    run_in_threads(jobs)
+    run_in_threads([*sampler_launches(runner.decoder.head.out_features, spec), *jobs])
     synchronize(spec.device)
 
     memo = _memo(runner, spec)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hotlap.engine.choose import compile_sampler
+from hotlap.engine.choose import sampler_launches
 from hotlap.engine.engine import Engine
 from hotlap.engine.executor import Executor
 from hotlap.engine.mode import inference
@@ -88,7 +88,8 @@ class Plan:
     def warm_up(self) -> None:
         """Compile and capture now what calls would otherwise wait for, or could not capture beside other threads."""
         executor, (prefill, decode) = self.parts.executor, self.runners
-        compile_sampler(self.parts.model.config.get_text_config().vocab_size, self.parts.spec)
+        for launch in sampler_launches(self.parts.model.config.get_text_config().vocab_size, self.parts.spec):
+            launch()
         executor.capture_ahead(decode, decode.decode_buckets(self.parts.policy.max_rows))
         executor.capture_ahead(prefill, prefill.prefill_buckets())
         executor.end_call(free_cache=True)

@@ -1,0 +1,73 @@
+"""Rewrites a traced graph's products with one vector, on a CPU, as sums that Inductor generates itself.
+
+BLAS may run such a product on a single thread, and a library's attention needs its keys and values copied together
+first. Inductor's own sums use all threads, and are fused with whatever gathers their inputs.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+
+def spell_out_vector_products(traced: fx.GraphModule) -> None:
+    graph = traced.graph
+    for node in list(graph.nodes):
+        rewrite = _REWRITES.get(node.target) if node.op == "call_function" else None
+        if rewrite and node.args and _is_plain_float(_example(node.args[0])):
+            tracer = fx.proxy.GraphAppendingTracer(graph)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda one, tracer=tracer: fx.Proxy(one, tracer))
+            with graph.inserting_before(node):
+                result = rewrite(*args, **kwargs)
+            if result is not None:
+                result.node.meta["example_value"] = _example(node)
+                node.replace_all_uses_with(result.node)
+                graph.erase_node(node)
+    traced.recompile()
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    if not all(map(_is_one, _example(x).shape[:-1])) or _example(weight).dim() != 2:
+        return None
+    result = (x.unsqueeze(-2) * weight).sum(-1)
+    return result if bias is None else result + bias
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    *_, queries, size = _example(query).shape
+    if not (_is_one(queries) and isinstance(size, int)) or (dropout_p, is_causal, enable_gqa) != (0.0, False, False):
+        return None
+    scores = (query * key).sum(-1).unsqueeze(-2) * (size**-0.5 if scale is None else scale)
+    if attn_mask is not None:
+        is_boolean = _example(attn_mask).dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -math.inf) if is_boolean else scores + attn_mask
+    weights = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0.0)  # if it sees no key
+    return (weights.transpose(-1, -2) * value).sum(-2, keepdim=True)
+
+
+_REWRITES: dict[Any, Any] = {
+    torch.nn.functional.linear: _linear,
+    torch.nn.functional.scaled_dot_product_attention: _attention,
+}
+
+
+def _example(value: Any) -> Any:
+    return (value.node if isinstance(value, fx.Proxy) else value).meta["example_value"]
+
+
+def _is_plain_float(example: torch.Tensor) -> bool:
+    return example.is_cpu and example.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def _is_one(size: int | torch.SymInt) -> bool:
+    return isinstance(size, int) and size == 1
