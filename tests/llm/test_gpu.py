@@ -25,6 +25,14 @@ def _no_search(monkeypatch):
     monkeypatch.setattr("hotlap.llm.kernel_search.SMALLEST_LAYER", 2**62)
 
 
+@pytest.fixture(autouse=True)
+def _memory_is_given_back():
+    """A tuned model is in a reference cycle, and other tests may share the card."""
+    yield
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def shaped(name, dtype):
     """Two layers, because the rounding in a full stack of random ones puts stock itself over 3% off."""
     shape = json.loads((Path(__file__).parents[2] / "benchmarks" / name / "config.json").read_text())

@@ -254,7 +254,9 @@ def test_inductor_writes_caches_in_place_and_reads_live_weights(monkeypatch, lay
     graphs = []
     compiler = inductor.with_inductor
     monkeypatch.setattr(
-        layerwise, "with_inductor", lambda graph, *args, **options: graphs.append(graph) or compiler(graph, *args, **options)
+        layerwise,
+        "with_inductor",
+        lambda graph, *args, **options: graphs.append(graph) or compiler(graph, *args, **options),
     )
     model = CachingStack(layer() for _ in range(3))
     compiled = compile_by_layer(model)

@@ -1,6 +1,6 @@
 """Rewrites a traced graph's products with one vector, on a CPU, as sums that Inductor generates itself.
 
-BLAS may run such a product on a single thread, and a library's attention needs its keys and values copied together
+BLAS may run such a product on a single thread, and a library's attention needs its keys copied together
 first. Inductor's own sums use all threads, and are fused with whatever gathers their inputs.
 """
 
@@ -9,6 +9,10 @@ from typing import Any
 
 import torch
 from torch import fx
+
+# A core reads memory faster in several places at once, so a large weight is cut into parts that share a loop.
+STREAMS = 4
+LEAST_OUTPUTS = 512
 
 
 def spell_out_vector_products(traced: fx.GraphModule) -> None:
@@ -30,7 +34,10 @@ def spell_out_vector_products(traced: fx.GraphModule) -> None:
 def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
     if not all(map(_is_one, _example(x).shape[:-1])) or _example(weight).dim() != 2:
         return None
-    result = (x.unsqueeze(-2) * weight).sum(-1)
+    size = _example(weight).shape[0]
+    count = STREAMS if isinstance(size, int) and size >= LEAST_OUTPUTS and size % STREAMS == 0 else 1
+    parts = weight.chunk(count)
+    result = torch.cat([(x.unsqueeze(-2) * parts[index]).sum(-1) for index in range(count)], -1)
     return result if bias is None else result + bias
 
 
@@ -52,7 +59,7 @@ def _attention(
         is_boolean = _example(attn_mask).dtype == torch.bool
         scores = scores.masked_fill(~attn_mask, -math.inf) if is_boolean else scores + attn_mask
     weights = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0.0)  # if it sees no key
-    return (weights.transpose(-1, -2) * value).sum(-2, keepdim=True)
+    return weights @ value  # As a sum, Inductor would vectorise this along the keys, which lie apart.
 
 
 _REWRITES: dict[Any, Any] = {

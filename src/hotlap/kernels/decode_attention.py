@@ -102,7 +102,7 @@ def _decode_attention(
             tl.store(ARRIVED + unit, 0)
 
 
-PREFETCH_UP_TO = 512  # programs
+PREFETCH_UP_TO = 1024  # programs
 
 
 def decode_attention(

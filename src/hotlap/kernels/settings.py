@@ -79,9 +79,14 @@ def splits_for(card: Card, batch: int, heads: Heads, dtype: torch.dtype) -> list
     if INTERPRETED:
         return [Split(num_splits=2 if batch == 1 else 1, block_n=32, num_warps=4, num_stages=1)]
     splits = _num_splits(card, batch * heads.kv_heads)
-    # Triton spends every other stage on the block table, so it takes five to have two tiles in flight.
-    stages = {1: 2, MOST_SPLITS: 5}.get(splits, 1)
-    shapes = [(splits, 4, stages), (2 * splits, 4 if batch > 1 else 2, 2), (splits, 2, 2)]
+    if splits == 1:
+        shapes = [(1, 2, 3), (2, 4, 2), (1, 4, 2)]
+    else:  # More stages help a long context, but their shared memory slows down every step.
+        shapes = [
+            (splits, 4, 3 if splits == MOST_SPLITS else 1),
+            (2 * splits, 4 if batch > 1 else 2, 2),
+            (splits, 2, 2),
+        ]
     return [Split(count, _block_n(heads, dtype), warps, stages) for count, warps, stages in shapes]
 
 
