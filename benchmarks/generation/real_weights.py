@@ -19,6 +19,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).with_name("alice.txt")  # Lewis Carroll, Alice's Adventures in Wonderland (1865), chapters 1-3
 WINDOW = 1024
 DRAFTS, NEW_TOKENS = 4, 96
+STOCK_BATCH = 50
 QUESTIONS = ["Say this in simpler words:", "Who or what is this about?"]
 TASKS = {
     "editing": [
@@ -47,18 +48,22 @@ def speed() -> None:
 
 
 def batching() -> None:
-    """200 questions about the text, through `hotlap.generate` and through stock, one at a time."""
+    """200 questions about the text, through `hotlap.generate` and through stock, in padded batches."""
     model, tokenizer = _load()
     sentences = [" ".join(part.split()) for part in re.split(r"(?<=[.!?])\W*\s", TEXT.read_text()) if len(part) > 40]
     texts = [f"{question}\n\n{sentence}" for sentence in sentences for question in QUESTIONS][:200]
     chats = [[{"role": "user", "content": text}] for text in texts]
-    options = {"max_new_tokens": 48, "do_sample": False}
+    options = {"max_new_tokens": 32, "do_sample": False}
     want, got = [], []
 
     def stock() -> None:
-        for chat in chats:
-            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-            want.append(model.generate(**prompt, **options)[0, prompt["input_ids"].shape[1] :].tolist())
+        tokenizer.padding_side = "left"
+        eos = tokenizer.eos_token_id
+        for start in range(0, len(chats), STOCK_BATCH):
+            batch = chats[start : start + STOCK_BATCH]
+            prompt = tokenizer.apply_chat_template(batch, add_generation_prompt=True, padding=True, return_tensors="pt")
+            for row in model.generate(**prompt, **options)[:, prompt["input_ids"].shape[1] :].tolist():
+                want.append(row[: row.index(eos) + 1] if eos in row else row)
 
     slow = clock(stock, model.device)
     hotlap.tune(model)

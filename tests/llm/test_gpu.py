@@ -15,7 +15,7 @@ import hotlap
 from hotlap.backends.capture import _side_stream, capture
 from hotlap.engine.mode import inference
 from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun
-from tests.models import calls, candidates, prompts, sharpen, tiny, winners
+from tests.models import calls, candidates, logits_of, prompts, sharpen, tiny, winners
 
 pytestmark = pytest.mark.gpu
 
@@ -152,6 +152,18 @@ def test_neither_generate_nor_another_thread_fails_when_both_use_the_gpu(backend
     assert other.result() > 0 and got == want and calls(model) == (12, 0)
     # Only `inductor` leaves some graphs to their first use, such as those for five rows.
     assert ("without a CUDA graph" in str(hotlap.report(model))) == (backend == "inductor")
+
+
+def test_graphs_of_the_models_forward_follow_a_larger_vocabulary(monkeypatch):
+    monkeypatch.setattr("hotlap.llm.backends.compile_by_layer", lambda module: module.forward)
+    model, stock = hotlap.tune(tiny(), strategy="inductor"), tiny()
+    for one in (model, stock):
+        torch.manual_seed(0)
+        one.resize_token_embeddings(300, mean_resizing=False)
+    for seed, rows in enumerate((1, 40, 1)):
+        batch = prompts(*[5] * rows, seed=seed)
+        torch.testing.assert_close(logits_of(model, **batch), logits_of(stock, **batch), rtol=1e-4, atol=1e-4)
+    assert calls(model) == (3, 0) and candidates(model)["inductor"]["cuda_graph"]
 
 
 def test_graphs_keep_their_cublas_workspace_when_pytorch_frees_it():

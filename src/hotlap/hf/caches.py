@@ -42,9 +42,10 @@ def copy_in(past: Any, cache: KVCache, rows: list[Sequence], pads: tuple[int, ..
     end = int(past.get_seq_length())
     slots = _slots(cache, rows, pads, 0, end, TRASH_SLOT)
     for index, layer in enumerate(past.layers):
-        held = slots[cache.group_of[index]][:, end - layer.keys.shape[2] :]  # A sliding layer has dropped its oldest.
+        dropped = end - layer.keys.shape[2]  # by a sliding layer. They get zeros, because a mask does not hide a NaN.
         for pool, entries in ((cache.keys[index], layer.keys), (cache.values[index], layer.values)):
-            pool[pool_rows(held, entries.shape[1])] = entries.to(pool)
+            places = pool_rows(slots[cache.group_of[index]], entries.shape[1])
+            pool[places] = torch.nn.functional.pad(entries.to(pool), (0, 0, dropped, 0))
 
 
 def copy_out(cache: KVCache, rows: list[Sequence], pads: tuple[int, ...], start: int, end: int, out: Any) -> None:

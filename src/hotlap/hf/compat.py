@@ -41,6 +41,16 @@ def long_rope_switch(config: Any) -> int | None:
     return min((rope["original_max_position_embeddings"] for rope in ropes), default=None)
 
 
+def restarts_at_switch(config: Any) -> bool:
+    """Whether its `generate` is meant to compute the whole text again there. The others keep their cache."""
+    return bool(config.model_type.startswith("phi"))
+
+
+def reads_cache_length(config: Any) -> bool:
+    """Llama 4 scales its queries by their column, padding included, but only in texts too long to try it on."""
+    return bool(getattr(config.get_text_config(), "attn_temperature_tuning", False))
+
+
 def fixed_rope_length(config: Any) -> int:
     """Up to this length, the rope's frequencies do not depend on the length."""
     is_dynamic = any("dynamic" in rope["rope_type"] for rope in ropes_of(config))

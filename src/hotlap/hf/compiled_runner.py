@@ -49,6 +49,10 @@ class CompiledRunner(ForwardRunner):
             self.output = logits.new_empty(MOST_GRAPH_ROWS, logits.shape[1])
         return torch.index_select(logits, 0, batch.logit_indices, out=self.output[: len(logits)])
 
+    def read_from(self, model: Any) -> None:
+        super().read_from(model)
+        self.output = None  # The vocabulary may have another size.
+
     def run_rectangle(self, rows: Rows, cache: KVCache, **options: Any) -> torch.Tensor:
         if rows.inputs.shape[1:] != (1,) or len(rows.columns) == 1:
             return super().run_rectangle(rows, cache, **options)
@@ -59,6 +63,8 @@ class CompiledRunner(ForwardRunner):
         torch._dynamo.mark_dynamic(rows.columns, 0)
         for tensor, axis in ((inputs, 0), (query_lens, 0), (seq_lens, 0), (table_starts, 1)):
             torch._dynamo.maybe_mark_dynamic(tensor, axis)
+        if rows.num_masked is not None:
+            torch._dynamo.maybe_mark_dynamic(rows.num_masked, 0)
         layers = list(cache.addresses if self.by_address else zip(cache.keys, cache.values, strict=True))
         return self.compiled(Rows(inputs, query_lens, seq_lens, table_starts, *rows[4:]), layers)  # type: ignore[no-any-return]
 

@@ -63,6 +63,7 @@ class ForwardRunner(ModelRunner):
         starts, ends = batch.query_start[:-1][chosen], batch.query_start[1:][chosen]
         columns = torch.arange(num_columns, device=device)
         tokens = (ends[:, None] - num_queries + columns[:num_queries]).clamp(min=0)
+        num_masked = [span.sequence.num_masked for span in spans]
         rows = Rows(
             inputs=batch.input_ids[tokens].long() if batch.embeds is None else batch.embeds[tokens],
             query_lens=ends - starts,
@@ -70,9 +71,10 @@ class ForwardRunner(ModelRunner):
             table_starts=torch.stack([group[chosen] for group in batch.table_starts]),
             block_tables=batch.block_tables,
             columns=columns,
+            num_masked=None if self.may_pad else to_device(num_masked, torch.long, device),
         )
         keep = max(1, *(span.num_logits for span in spans))
-        padded = any(span.end < num_columns for span in spans)
+        padded = any(num_masked) or any(span.end < num_columns for span in spans)
         return self.run_rectangle(rows, cache, keep=keep, padded=padded, rope_len=rope_len)
 
     def _rectangles(self, spans: list[Span]) -> Iterator[list[int]]:

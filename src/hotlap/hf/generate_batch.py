@@ -34,10 +34,11 @@ class BatchCall:
             raise Unsupported("the call of generate_batch asks for log-probabilities after its sampling filters")
         _check_processors(model, config, getattr(batching, "drop_unsupported_processors", True))
 
-        limits = (arguments.get("max_new_tokens"), config.max_new_tokens, compat.positions_of(model.config))
+        limit = next((one for one in (arguments.get("max_new_tokens"), config.max_new_tokens) if one is not None), None)
+        self.is_open_ended = limit is None
         options = dict.fromkeys(OPTIONS) | {name: getattr(config, name) for name in _SERVED}
         options |= {"eos_token_id": config.eos_token_id, "logprobs": self.logprobs}
-        options["max_new_tokens"] = next(limit for limit in limits if limit is not None)
+        options["max_new_tokens"] = compat.positions_of(model.config) if limit is None else limit
         self.inputs = [list(prompt) for prompt in arguments["inputs"]]
         seed = getattr(batching, "seed", None)
         seeds = None if seed is None else torch.Generator().manual_seed(seed)
@@ -55,6 +56,8 @@ class BatchCall:
             ]
         except HotlapError as error:
             raise Unsupported(f"a request of generate_batch is unusual ({error})") from None
+        if limit is not None and any(request.max_new_tokens < limit for request in self.requests):
+            raise Unsupported("the call of generate_batch may run past the model's last position")
 
     def results(self, completions: list[Completion]) -> dict[str, GenerationOutput]:
         lifespan = self.created, time.perf_counter()

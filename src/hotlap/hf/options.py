@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Prompt:
     pads: tuple[int, ...]  # per row
     new_tokens: int  # at most
     past: Any = None  # a caller's cache
+    masked: tuple[int, ...] = ()  # per row, padding that is computed all the same
 
     @property
     def start(self) -> int:
@@ -42,6 +43,10 @@ class Prompt:
     @property
     def end(self) -> int:
         return self.start + self.inputs.shape[1]
+
+    def with_padding_kept(self) -> "Prompt":
+        """For a model whose results the padding changes."""
+        return replace(self, pads=(0,) * len(self.pads), masked=self.pads)
 
     def sequences(self) -> list[Sequence]:
         """Its rows without their padding. Tokens that the engine need not know, it gets as zeros."""
@@ -53,7 +58,8 @@ class Prompt:
         rows = []
         for index, (tokens, pad) in enumerate(zip(nn.functional.pad(ids, (start, 0)).numpy(), self.pads, strict=True)):
             row = Sequence.of(index, tokens[pad:].tobytes(), self.new_tokens)
-            row.shares_prefix = has_ids and not start
+            row.num_masked = self.masked[index] if self.masked else 0
+            row.shares_prefix = has_ids and not start and not row.num_masked
             if not has_ids:
                 row.embeds = nn.functional.pad(self.inputs[index], (0, 0, start, 0))[pad:]
             rows.append(row)
@@ -178,6 +184,6 @@ def read_rope_switch(model: Any, prompt: Prompt) -> int | None:
     last_short = switch + min(prompt.pads)
     if (prompt.start or prompt.end) > last_short or prompt.end + prompt.new_tokens - 1 <= last_short:
         return None
-    if prompt.start or prompt.inputs.dim() != 2 or not model.config.model_type.startswith("phi"):
+    if prompt.start or prompt.inputs.dim() != 2 or not compat.restarts_at_switch(model.config):
         raise Unsupported("the call may reach the long-rope switch, which is served only for Phi, from token ids")
     return switch

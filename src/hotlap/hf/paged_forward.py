@@ -19,6 +19,7 @@ class Rows(NamedTuple):
     table_starts: torch.Tensor  # [groups, rows]
     block_tables: torch.Tensor
     columns: torch.Tensor  # 0, 1, ... for at least the longest sequence
+    num_masked: torch.Tensor | None = None  # [rows]
 
 
 class _View(CacheLayerMixin):
@@ -91,9 +92,12 @@ class PagedForward(nn.Module):
         positions = rows.columns - (rows.columns.shape[0] - rows.seq_lens[:, None])
         live = positions >= 0
         positions = positions.clamp(min=0)
+        cache = Cache(layers=self._views(rows, layers, positions, live))
+        if rows.num_masked is not None:
+            live = live & (positions >= rows.num_masked[:, None])
+            positions = (positions - rows.num_masked[:, None]).clamp(min=0)
         # Without a mask, attention takes its fastest kernel. A model without position ids may count in the mask.
         mask = live.long() if padded or not self.call.takes_positions else None
-        cache = Cache(layers=self._views(rows, layers, positions, live))
         query_positions = positions[:, -num_queries:]
         if rope_len is not None:
             query_positions = nn.functional.pad(query_positions[:, 1:], (1, 0), value=rope_len - 1)

@@ -68,6 +68,7 @@ class RectangleSampler(Lockstep):
         self.pad = None if pad is None else int(pad)
         self.vocabulary = model.get_input_embeddings().weight.shape[0]
         self.positions = compat.positions_of(model.config)
+        self.rope_switch = compat.long_rope_switch(model.config)
 
         # Stock goes on feeding a finished row. That is left out unless someone could tell.
         watched = observers.callbacks or observers.scores or observers.logits or observers.cache
@@ -90,6 +91,7 @@ class RectangleSampler(Lockstep):
         # A callback must not see a step that stock would not take, and no step may run past a table of positions.
         longest = self.rows[0].prompt_len + self.rows[0].lead + self.num_drawn
         run_ahead = not self.observers.callbacks and longest < self.positions
+        run_ahead &= longest - 1 != self.rope_switch  # The next step would drop the cache of rows that may have ended.
         if self.done_on_device is None:
             return Draw(self.rows, tokens, run_ahead=run_ahead)
         tokens = self._append(tokens, self.done_on_device)

@@ -52,6 +52,10 @@ class Request:
     params: SamplingParams
     options: dict[str, Any]  # for stock's generate()
 
+    @property
+    def prompt_len(self) -> int:
+        return len(self.prompt) // 4
+
 
 @dataclass(frozen=True)
 class Completion:

@@ -33,6 +33,7 @@ def generate(
     def prepare(plan: Plan) -> Callable[[], list[Completion]]:
         if compat.adapter_changes_prompts(target):
             raise Unsupported("the adapter works on each call's prompt, as prompt tuning does")
+        _check_rope(tuned.owner.config, read)
         return functools.partial(_batched, tuned, plan, read, progress)
 
     def stock() -> list[Completion]:
@@ -56,8 +57,9 @@ class TunedGenerateBatch(Override):
 
         def prepare(plan: Plan) -> Callable[[], Any]:
             call = BatchCall(self.owner, self.tuned.preparer, arguments)
+            _check_rope(self.owner.config, call.requests)
             progress = arguments.get("progress_bar", self.signature.parameters["progress_bar"].default)
-            return lambda: call.results(_batched(self.tuned, plan, call.requests, bool(progress)))
+            return lambda: call.results(_batched(self.tuned, plan, call.requests, bool(progress), call.is_open_ended))
 
         return self.tuned.route(prepare, lambda: self.original(*args, **kwargs))
 
@@ -68,7 +70,18 @@ def overrides(tuned: TunedGenerate) -> list[Override]:
     return [tuned, TunedGenerateBatch(tuned)] if is_stock else [tuned]
 
 
-def _batched(tuned: TunedGenerate, plan: Plan, requests: list[Request], progress: bool | None) -> list[Completion]:
+def _check_rope(config: Any, requests: list[Request]) -> None:
+    switch = compat.long_rope_switch(config)
+    if switch is None or compat.restarts_at_switch(config):
+        return
+    if any(one.prompt_len <= switch < one.prompt_len + one.max_new_tokens - 1 for one in requests):
+        raise Unsupported("a request may reach the long-rope switch, which is served only for Phi")
+
+
+def _batched(
+    tuned: TunedGenerate, plan: Plan, requests: list[Request], progress: bool | None, is_open_ended: bool = False
+) -> list[Completion]:
+    """Requests that were given no limit are expected to end long before the model's positions do."""
     parts = plan.parts
     if len(requests) > 1 and parts.policy.max_rows == 1 and ONE_AT_A_TIME not in tuned.findings.notes:
         tuned.findings.notes.append(ONE_AT_A_TIME)
@@ -76,7 +89,8 @@ def _batched(tuned: TunedGenerate, plan: Plan, requests: list[Request], progress
     engine = parts.engine(plan.runners, sampler, rope_switch=compat.long_rope_switch(parts.model.config))
     for index, request in enumerate(requests):
         sequence = Sequence.of(index, request.prompt, request.max_new_tokens)
-        engine.scheduler.check_fits(sequence)
+        if not is_open_ended:
+            engine.scheduler.check_fits(sequence)
         sampler.add(sequence, request.params)
         engine.add(sequence)
 

@@ -163,7 +163,7 @@ class Plan:
         self, batch: int, steps: int, replay: Callable[[ReferenceRun], torch.Tensor], compared: slice = slice(None)
     ) -> str | None:
         parts = self.parts
-        pads = [row % 16 * parts.may_pad for row in range(batch)]
+        pads = [row % 16 for row in range(batch)]
         with inference(parts.model.device):
             try:
                 run = parts.expected(ReferenceRun.take(parts.model, 16, pads, steps))

@@ -72,7 +72,7 @@ def ignores_padding(model: Any) -> bool:
     """Whether padding on the left leaves its results as they are. One that counts positions by itself may not."""
     forward = Forward(model)
     if forward.takes_positions:
-        return True
+        return not compat.reads_cache_length(model.config)
     ids = random_prompt(model, 7, [0])["input_ids"]
     plain = forward.span(ids[:, 3:], 0, ids.new_zeros(1), False, None)
     padded = forward.span(ids, 0, ids.new_full((1,), 3), True, None)
@@ -80,6 +80,8 @@ def ignores_padding(model: Any) -> bool:
 
 
 class MakesEngines(Protocol):
+    may_pad: bool
+
     def engine(self, runners: Runners, sampler: Sampler, drafter: Drafter | None = None, **policy: Any) -> Engine: ...
 
 
@@ -103,6 +105,7 @@ class Forced(Lockstep):
 def forced(
     parts: MakesEngines, runners: Runners, prompt: Prompt, tokens: torch.Tensor, as_drafts: bool = False, **policy: Any
 ) -> tuple[Engine, Forced]:
+    prompt = prompt if parts.may_pad else prompt.with_padding_kept()
     rows = replace(prompt, new_tokens=tokens.shape[1]).sequences()
     sampler = Forced(rows, tokens)
     engine = parts.engine(runners, sampler, sampler if as_drafts else None, lockstep=True, **policy)

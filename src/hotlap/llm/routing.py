@@ -114,8 +114,8 @@ class TunedGenerate(Override):
         prompt = read_prompt(model, input_ids, prepared, arguments.get("attention_mask"), max_length)
         if len(input_ids) > 1 and max(parts.batch_sizes) == 1:
             raise Unsupported("it was not tuned for batches: see batch_sizes")
-        if any(prompt.pads) and not parts.may_pad:
-            raise Unsupported("padding changes this model's results: use rows of equal length, or hotlap.generate")
+        if not parts.may_pad:
+            prompt = prompt.with_padding_kept()
         wants_cache = config.return_dict_in_generate or compat.cache_in(arguments) is not None
         if parts.cache != "static" and (wants_cache or prompt.inputs.dim() != 2):
             raise Unsupported('the call uses a cache or embeddings, which needs tuning with cache="static"')

@@ -129,7 +129,7 @@ def _reference_runs(parts: Parts) -> Iterator[tuple[str, ReferenceRun]]:
     length = _prompt_tokens(model)
     for batch in parts.verified_sizes:
         pads = [0] * batch
-        if parts.may_pad and batch == max(parts.batch_sizes):
+        if batch == max(parts.batch_sizes):
             pads = [min(length - 1, LEAST_PADDING + row * length // batch) for row in range(batch)]
         yield f"batch {batch}", ReferenceRun.take(model, length, pads, STEPS)
 
