@@ -36,6 +36,16 @@ def _own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
+def untimed(quick, monkeypatch):
+    """For tests that name their winners. In the interpreter, timing them would take a third of a test's time."""
+    if not HAS_GPU:
+        from hotlap.tuning.timing import Timing
+
+        monkeypatch.setattr("hotlap.tuning.search.time_calls", lambda calls, _: dict.fromkeys(calls, Timing((1.0,))))
+        monkeypatch.setattr("hotlap.tuning.search._meter", lambda *_: None)
+
+
+@pytest.fixture
 def quick(monkeypatch):
     """Tuning with few steps and rounds, because Triton's interpreter takes a fifth of a second for each step."""
     monkeypatch.setattr("hotlap.llm.trials.STEPS", 3)

@@ -4,8 +4,8 @@ from tests.models import DEVICE
 
 
 @pytest.fixture(autouse=True)
-def _quick(quick, monkeypatch):
-    monkeypatch.setattr("hotlap.tuning.timing.MOST_ROUNDS", 1)  # These tests name their winners.
+def _untimed(untimed):
+    return untimed
 
 
 @pytest.fixture

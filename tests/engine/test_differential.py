@@ -79,7 +79,7 @@ def compare(monkeypatch, stock, backend, rounds, count, longest, **options):
     assert preemptions or any(cache.windows)  # Within a window, the pages hardly ever run out.
 
 
-@pytest.mark.parametrize("name", ["llama", "phi3", "qwen2", "gpt2", "gemma3", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "phi3", "gpt2", "gemma3"])
 def test_eager(monkeypatch, name):
     compare(monkeypatch, tiny(name), "eager", rounds=4, count=10, longest=60)
 

@@ -107,7 +107,7 @@ def test_prefill_memory_grows_linearly():
 
 def test_the_fused_step_holds_no_copy_of_the_weights():
     model = shaped("phi-3-mini", torch.bfloat16)
-    model.generate(**prompts(4), max_new_tokens=2)  # cuBLAS takes its workspace
+    hotlap.untune(hotlap.tune(model, strategy="fused"))  # cuBLAS takes a workspace for each thread and stream.
     gc.collect()
     before = torch.cuda.memory_allocated()
     hotlap.tune(model, strategy="fused").generate(**prompts(4), max_new_tokens=9)

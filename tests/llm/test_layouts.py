@@ -11,7 +11,7 @@ from hotlap.hf import compat
 from tests.models import alone, calls, logits_of, prompts, reasons, tiny
 
 BART = {"d_model": 48, "decoder_layers": 2, "decoder_attention_heads": 4, "forced_eos_token_id": None}
-LLAMA4 = {"floor_scale": 30, "head_dim": 12, "moe_layers": [], "intermediate_size_mlp": 72, "no_rope_layer_interval": 2}
+LLAMA4 = {"floor_scale": 30, "head_dim": 12, "moe_layers": [], "intermediate_size_mlp": 72, "no_rope_layer_interval": 1}
 LONG_ROPE = {
     "rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 6, "long_factor": [5.0] * 6,
     "original_max_position_embeddings": 48,

@@ -4,13 +4,14 @@ import dataclasses
 import json
 
 import pytest
+from triton.runtime.build import compile_module_from_src
 from triton.runtime.errors import OutOfResources
 
 import hotlap
 from hotlap.engine.mode import inference
 from hotlap.files import cache_folder
 from hotlap.hf.caches import cache_spec_of
-from hotlap.kernels.search import fastest
+from hotlap.kernels.search import fastest, run_in_threads
 from hotlap.llm import kernel_search
 from tests.llm.bugs import in_heads, plant
 from tests.models import DEVICE, candidates, tiny, winners
@@ -26,6 +27,24 @@ def test_the_search_looks_again_once_the_neighbours_have_changed():
 
     assert fastest({"first": [0, 1, 2], "second": [0, 1]}, seconds) == {"first": 1, "second": 1}
     assert fastest({"first": [0, 1]}, lambda settings: 1 - settings["first"] * 1e-6) == {"first": 0}
+
+
+LAUNCHER = """#include <Python.h>
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "launcher", NULL, -1, NULL};
+PyMODINIT_FUNC PyInit_launcher(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyModule_AddIntConstant(module, "launch", %d);
+    return module;
+}"""
+
+
+def test_threads_that_compile_never_get_each_others_launcher():
+    def load_each_twice():
+        modules.extend(compile_module_from_src(LAUNCHER % number, "launcher") for number in (1, 2, 1, 2))
+
+    modules = []
+    run_in_threads([load_each_twice])
+    assert [module.launch for module in modules] == [1, 2, 1, 2]
 
 
 @pytest.mark.parametrize(

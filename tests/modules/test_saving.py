@@ -245,7 +245,7 @@ def test_settings_may_hold_anything():
 
 
 @pytest.mark.parametrize(("cache", "backend"), [("static", "fused"), ("no_cache", "eager")])
-def test_a_language_model(file, monkeypatch, cache, backend):
+def test_a_language_model(file, untimed, monkeypatch, cache, backend):
     options = prompts(4) | {"max_new_tokens": 3}
     hotlap.save(hotlap.tune(tiny(), cache=cache, strategy=backend, batch_sizes=[1]), file)
     with monkeypatch.context() as patch:

@@ -17,6 +17,7 @@ from hotlap.engine.mode import inference
 from hotlap.engine.sequence import Sequence as TokenSequence
 from hotlap.engine.sequence import Span
 from hotlap.errors import Unsupported
+from hotlap.kernels.linear import batch_block
 from hotlap.kernels.search import each_option, fastest, run_in_threads
 from hotlap.kernels.settings import INTERPRETED, Card, Settings
 from hotlap.layers.attention import Attention
@@ -69,7 +70,7 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
         sample.idle(decode_shape(rows), settings) for rows in sizes for settings in each_option(launch.options(rows))
     ]
     shapes = [*runner.prefill_buckets(), *runner.decode_buckets(decode_rows)]
-    distinct = {(shape.num_decodes > 0, str(launch.settings(shape))): shape for shape in shapes}
+    distinct = {(one.num_decodes > 0, batch_block(one.num_tokens), str(launch.settings(one))): one for one in shapes}
     jobs += [sample.idle(shape, launch.settings(shape)) for shape in distinct.values()]
     synchronize(spec.device)  # The threads may be on another stream.
     run_in_threads([*sampler_launches(runner.decoder.head.out_features, spec), *jobs])
