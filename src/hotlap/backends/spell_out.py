@@ -4,6 +4,7 @@ BLAS may run such a product on a single thread, and a library's attention needs 
 first. Inductor's own sums use all threads, and are fused with whatever gathers their inputs.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -17,11 +18,11 @@ LEAST_OUTPUTS = 512
 
 def spell_out_vector_products(traced: fx.GraphModule) -> None:
     graph = traced.graph
+    proxy = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     for node in list(graph.nodes):
         rewrite = _REWRITES.get(node.target) if node.op == "call_function" else None
         if rewrite and node.args and _is_plain_float(_example(node.args[0])):
-            tracer = fx.proxy.GraphAppendingTracer(graph)
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda one, tracer=tracer: fx.Proxy(one, tracer))
+            args, kwargs = fx.map_arg((node.args, node.kwargs), proxy)
             with graph.inserting_before(node):
                 result = rewrite(*args, **kwargs)
             if result is not None:
