@@ -41,14 +41,20 @@ class Classifier(nn.Linear):
 @pytest.mark.parametrize("code", PYTHON)
 def test_python_examples_run(code, tmp_path, monkeypatch, quick):
     monkeypatch.chdir(tmp_path)
-    # No time for compilers, which have tests of their own.
-    monkeypatch.setattr(hotlap, "tune", functools.partial(hotlap.tune, time_budget=0.001))
+    # No time for compilers, which have tests of their own. A backend that the strategy names is built all the same.
+    strategy = {"strategy": "traced"} if "class Traced" in code else {}
+    monkeypatch.setattr(hotlap, "tune", functools.partial(hotlap.tune, time_budget=0.001, **strategy))
     model, images = Classifier(4, 2).eval(), torch.rand(2, 3, 4)
     if "hotlap.save" in code:
         hotlap.tune(model, [images])
     names = {"hotlap": hotlap, "torch": torch, "model": model, "images": images, "inputs": {"input_ids": images}}
     exec(code, names)
     assert "untune" in code or hotlap.report(names["model"]).to_dict()["graphs"]
+    if strategy:
+        with torch.no_grad():
+            torch.testing.assert_close(model(3 * images), Classifier.forward(model, 3 * images))
+        report = hotlap.report(model).to_dict()
+        assert (report["graphs"][0]["winner"], report["calls"]) == ("traced", {"tuned": 1, "fallback": 0})
 
 
 @pytest.mark.parametrize("example", HELP)

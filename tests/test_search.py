@@ -1,7 +1,9 @@
 """Recording, verifying and choosing, on a module that is no language model."""
 
+import itertools
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +13,10 @@ from torch import nn
 from hotlap.backends.eager import Eager
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
+from hotlap.tuning.bandwidth import bandwidth_of
+from hotlap.tuning.load import is_busy
 from hotlap.tuning.reference import upcast
+from hotlap.tuning.report import Candidate, Choice
 from hotlap.tuning.search import Case, Trial, search
 from hotlap.tuning.tables import table
 from hotlap.tuning.timing import Timing
@@ -112,3 +117,39 @@ def test_mask_values_do_not_hide_an_error(mask):
     expectation = Expectation.exact(torch.tensor([0.5, 0.25, mask]))
     assert expectation.check(torch.tensor([0.5, 0.25, mask]))[1] is None
     assert expectation.check(torch.tensor([-0.5, 0.25, mask]))[1] and expectation.check(torch.tensor([0.5, 0.25, 0]))[1]
+
+
+@pytest.mark.parametrize(
+    ("times", "busy"),
+    [([1e-5], False), ([1e-5] * 50 + [4e-3], True), ([0.1] * 2 + [1e-5] * 10**5, False)],
+    ids=["idle", "shared", "one stall"],
+)
+def test_a_device_is_busy_if_a_tiny_task_keeps_waiting(times, busy, monkeypatch):
+    turns = itertools.cycle(times)
+    taken = [0.0]
+
+    def clock(*_):
+        taken[0] += (seconds := next(turns))
+        return seconds
+
+    monkeypatch.setattr("hotlap.tuning.load.clock", clock)
+    monkeypatch.setattr("hotlap.tuning.load.time", SimpleNamespace(perf_counter=lambda: taken[0]))
+    assert is_busy(torch.device("cpu")) == busy
+
+
+def test_a_bandwidth_from_a_busy_device_is_measured_again(monkeypatch):
+    speeds = iter([1.0, 2.0])
+    monkeypatch.setattr("hotlap.tuning.bandwidth._measured", {})
+    monkeypatch.setattr("hotlap.tuning.bandwidth._measure", lambda _: next(speeds))
+    found = []
+    for busy in (True, False, True):
+        monkeypatch.setattr("hotlap.tuning.load.is_busy", lambda _, busy=busy: busy)
+        found.append(bandwidth_of(torch.device("cpu")))
+    assert found == [(1.0, True), (2.0, False), (2.0, False)]
+
+
+@pytest.mark.parametrize(("busy", "share"), [(False, 0.5), (True, None)])
+def test_no_share_of_the_bandwidth_limit_is_claimed_on_a_busy_device(busy, share):
+    candidates = {"eager": Candidate("eager", seconds=2.0)}
+    choice = Choice(Graph("forward", saved={}), candidates, "eager", fastest_possible=1.0, busy=busy)
+    assert choice.to_dict()["share_of_limit"] == share

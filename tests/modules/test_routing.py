@@ -3,17 +3,17 @@
 import contextlib
 import copy
 import pickle
-from collections import OrderedDict
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import hotlap
-from hotlap.modules import dicts
+from hotlap.guard.guard import Guard
 from tests.models import calls, reasons
-from tests.modules.toys import Frozen, Given, Net, frozen, notes
+from tests.modules.toys import Frozen, Given, Net, Traced, frozen, notes
 
 X = torch.randn(2, 8, generator=torch.Generator().manual_seed(0))
 
@@ -161,47 +161,14 @@ def test_a_config_without_a_dict_of_its_values_is_watched(kind):
     assert calls(model) == (1, 1) and "config.scale has changed" in reasons(model)
 
 
-def test_only_dicts_have_their_memory_read():
-    with pytest.raises(TypeError):
-        dicts.watch_dicts([vars(Net)])
-
-
-def rescale(layer):
-    layer.scale = 3.0
-
-
-@pytest.mark.parametrize("tags", {dicts.HAS_TAGS, False})
-@pytest.mark.parametrize(
-    "write",
-    [
-        rescale,
-        lambda layer: delattr(layer, "scale"),
-        lambda layer: vars(layer).update(other=1),
-        lambda layer: vars(layer).popitem(),
-        lambda layer: vars(layer).clear(),
-        lambda layer: layer.hooks.__setitem__(0, print),
-    ],
-)
-def test_any_write_to_a_dict_is_seen(monkeypatch, tags, write):
-    class Layer:
-        def __init__(self):
-            self.scale, self.hooks = 2.0, OrderedDict()
-
-    monkeypatch.setattr(dicts, "HAS_TAGS", tags)
-    layers = [Layer() for _ in range(100)]  # Enough for the interpreter to specialise the write.
+def test_a_write_that_the_interpreter_has_specialised_is_noticed():
+    layers = [nn.Identity().eval() for _ in range(100)]
     for layer in layers:
-        is_unchanged = dicts.watch_dicts([{}, vars(layer), layer.hooks, {"last": 1}])
-        assert layer.scale == 2 and is_unchanged()
-        write(layer)
-        assert not is_unchanged()
-
-
-@pytest.mark.skipif(not dicts.HAS_TAGS, reason="this Python's dicts have no version tags")
-def test_a_call_does_not_ask_each_dict_for_its_version(monkeypatch):
-    frozen(model := Net(), [X])
-    monkeypatch.delattr(dicts, "dict_version")
-    model(X)
-    assert calls(model) == (1, 0)
+        layer.config = SimpleNamespace(scale=2.0)
+        guard = Guard(layer)
+        assert guard.holds()
+        layer.config.scale = 3.0
+        assert not guard.holds()
 
 
 def test_a_change_of_a_class_attribute_is_noticed():
@@ -218,3 +185,64 @@ def test_a_change_of_a_class_attribute_is_noticed():
         assert torch.equal(model(x), x * 2) and calls(model) == (1, 0)
         Base.factor = 3.0
         assert torch.equal(model(x), x * 3) and "factor has changed" in reasons(model)
+
+
+def squash(x):
+    return x.tanh()
+
+
+class Squashed(Net):
+    def finish(self, y):
+        return squash(y)
+
+    def forward(self, x):
+        return self.finish(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("replace", "name"),
+    [
+        (lambda patch, net: patch.setitem(vars(net), "finish", torch.neg), "finish"),
+        (lambda patch, net: patch.setattr(Squashed, "finish", lambda self, y: -y), "Squashed.finish"),
+        (lambda patch, net: patch.setattr(Squashed, "forward", lambda self, x: -x), "Squashed.forward"),
+        (lambda patch, net: patch.setattr(Net, "forward", lambda self, x: -x), "Net.forward"),
+        (lambda patch, net: patch.setattr(nn.GELU, "forward", lambda self, x: -x), "GELU.forward"),
+        (lambda patch, net: patch.setattr(nn.functional, "gelu", lambda x, **_: -x), "functional.gelu"),
+        (lambda patch, net: patch.setitem(globals(), "squash", torch.neg), "squash"),
+        (lambda patch, net: patch.setattr(squash, "__code__", (lambda x: -x).__code__), "squash"),
+        (lambda patch, net: patch.setattr(net, "__class__", Net), "the module"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_code_that_is_replaced_after_tuning_runs(replace, name, monkeypatch):
+    model = hotlap.tune(Squashed(), [X], backends=[Traced()], strategy="traced")
+    stock = Squashed()
+    before = model(X)
+    with monkeypatch.context() as patch:
+        replace(patch, model)
+        replace(patch, stock)
+        assert torch.equal(model(X), stock(X)) and not torch.equal(stock(X), before)
+    assert torch.equal(model(X), before)
+    assert calls(model) == (2, 1) and f"{name} has changed" in reasons(model)
+
+
+def test_weights_that_are_untied_are_noticed():
+    class OnTiedWeights:
+        """Like an export, it knows a tied weight by one of its names."""
+
+        def __init__(self, module):
+            self.first = module.inner[0]
+
+        def __call__(self, x):
+            return [self.first(self.first(x))]
+
+        def rebind(self):
+            pass
+
+    model = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)).eval()
+    model[1].weight = model[0].weight
+    hotlap.tune(model, [X], backends=[Given("tied", OnTiedWeights)], strategy="tied")
+    model(X)
+    model[1].weight = nn.Parameter(torch.eye(8))
+    assert torch.equal(model(X), model[0](X))
+    assert calls(model) == (1, 1) and "tied has changed" in reasons(model)

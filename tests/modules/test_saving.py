@@ -16,10 +16,10 @@ from torch.testing import assert_close
 
 import hotlap
 from hotlap.graphs.calls import flatten, form_from_json, form_to_json, unflatten
-from hotlap.modules.digest import settings_digest
+from hotlap.guard.digest import settings_digest
 from hotlap.tuning import saved
 from hotlap.tuning.saved import Archive
-from tests.models import calls, prompts, tiny
+from tests.models import calls, prompts, reasons, tiny
 from tests.modules.toys import Frozen, Net, candidates, data, frozen, notes, winners
 
 X = torch.ones(2, 8)
@@ -48,35 +48,66 @@ def other_machine(monkeypatch):
     return move
 
 
-def test_a_file_of_version_1_loads_without_a_build(same_machine, monkeypatch):
-    monkeypatch.delattr("hotlap.backends.onnxruntime.OnnxRuntime.build")
-    model, x = hotlap.load(Net(), VERSION_1), torch.randn(3, 8)
-    assert_close(model(x), Net()(x), rtol=1e-4, atol=1e-4)
-    assert (winners(model), calls(model), notes(model)) == ({"forward": "onnxruntime"}, (1, 0), "")
+@pytest.fixture
+def exported(file):
+    pytest.importorskip("onnxruntime")
+    hotlap.save(hotlap.tune(Net(), [X], batch_sizes=[1, 4], strategy="onnxruntime"), file)
+    return file
+
+
+def test_a_file_without_settings_is_built_again(same_machine):
+    model = hotlap.load(Net(seed=1), VERSION_1)
+    x = torch.randn(3, 8)
+    assert_close(model(x), Net(seed=1)(x), rtol=1e-4, atol=1e-4)
+    assert (winners(model), calls(model)) == ({"forward": "onnxruntime"}, (1, 0))
+    assert "built again from the saved choice" in notes(model)
     assert "loaded in" in str(hotlap.report(model)) and "['batch0', 8]" in str(hotlap.report(model))
 
 
-def test_an_artefact_with_other_weights_is_an_error(same_machine, file):
+def test_an_artefact_loads_without_a_build_and_has_a_screen_even_if_the_file_has_none(exported, monkeypatch):
+    monkeypatch.delattr("hotlap.backends.onnxruntime.OnnxRuntime.build")
+    archive = Archive.read(exported)
+    del archive.data["modules"][0]["routes"][0]["screen"]
+    archive.write(without_screen := exported.with_name("older.hotlap"))
+    x = torch.randn(3, 8)
+    for path in (exported, without_screen):
+        model = hotlap.load(Net(), path)
+        assert_close(model(x), Net()(x), rtol=1e-4, atol=1e-4)
+        assert model(x * torch.nan).isnan().all() and "x holds a NaN" in reasons(model)
+        assert (winners(model), calls(model), notes(model)) == ({"forward": "onnxruntime"}, (1, 1), "")
+
+
+def test_an_artefact_with_other_weights_is_an_error(exported):
     model = Net()
     model.head.weight[1, 1] += 1e-6
     with pytest.raises(hotlap.HotlapError, match="holds other weights"):
-        hotlap.load(model, VERSION_1)
+        hotlap.load(model, exported)
     assert "forward" not in vars(model)
-    hotlap.save(model := hotlap.load(Net(), VERSION_1), file)
-    assert data(hotlap.load(Net(), file))["graphs"] == data(model)["graphs"]
+    hotlap.save(model := hotlap.load(Net(), exported), exported)
+    assert data(hotlap.load(Net(), exported))["graphs"] == data(model)["graphs"]
     model.head.weight.add_(1)
     with pytest.raises(hotlap.HotlapError, match="weights have changed"):
-        hotlap.save(model, file)
+        hotlap.save(model, exported)
 
 
-def test_a_file_for_another_model_is_an_error(same_machine):
+def test_a_file_for_another_model_is_an_error(exported, monkeypatch):
     for other in (Net(9), Net().double(), tiny()):
         with pytest.raises(hotlap.HotlapError, match="made for another model"):
-            hotlap.load(other, VERSION_1)
+            hotlap.load(other, exported)
     model = Net()
     model.scale = 3.0
+    monkeypatch.setattr("hotlap.modules.saving.settings_digest", lambda _: settings_digest(Net()))  # It goes unseen.
     with pytest.raises(hotlap.HotlapError, match="gives other results"):
-        hotlap.load(model, VERSION_1)
+        hotlap.load(model, exported)
+
+
+def test_a_model_that_has_come_to_keep_state_is_refused_and_left_as_it_was(file, monkeypatch):
+    frozen(model := Net(), [X])
+    hotlap.save(model, file)
+    monkeypatch.setattr(Net, "forward", lambda self, x: self.head(x) + 0 * self.shift.add_(1))
+    with pytest.raises(hotlap.HotlapError, match="changes its own state"):
+        hotlap.load(model := Net(), file, backends=[Frozen()])
+    assert torch.equal(model.shift, torch.ones(3))
 
 
 def test_elsewhere_it_rebuilds_from_the_choices_and_says_so(file, other_machine, caplog):
@@ -85,7 +116,8 @@ def test_elsewhere_it_rebuilds_from_the_choices_and_says_so(file, other_machine,
     with pytest.raises(hotlap.HotlapError, match="pass it as backends"):
         hotlap.load(Net(), file)
     model.scale = 5.0
-    assert "code and settings was" in notes(hotlap.load(model, file, backends=[Frozen()]))
+    assert torch.equal(hotlap.load(model, file, backends=[Frozen()])(X), Net.forward(model, X))
+    assert calls(model) == (1, 0)
     other_machine()
     model = hotlap.load(Net(seed=1), file, backends=[Frozen()])
     assert torch.equal(model(X[:1]), Net(seed=1)(X[:1])) and calls(model) == (1, 0)
@@ -166,7 +198,7 @@ def test_the_digest_of_settings_is_the_same_in_every_process():
     pytest.importorskip("diffusers")
     script = """
 from diffusers import UNet2DModel
-from hotlap.modules.digest import settings_digest
+from hotlap.guard.digest import settings_digest
 from tests.modules.test_saving import Limited, tiny
 print([settings_digest(model) for model in (UNet2DModel(block_out_channels=[32] * 4), Limited(), tiny())])
 """
@@ -234,8 +266,10 @@ def test_a_decorator_from_another_file_of_the_users_is_in_the_digest():
 
 
 def test_a_method_may_wrap_a_builtin():
-    kind = type("Own", (Limited,), {"size": wraps(len)(lambda self: 1)})
-    assert saved.environment([kind()]) != saved.environment([Limited()])
+    def digest(builtin):
+        return settings_digest(type("Own", (Limited,), {"cap": wraps(builtin)(lambda self, x: x)})())
+
+    assert digest(len) == digest(len) != digest(abs)
 
 
 def test_settings_may_hold_anything():

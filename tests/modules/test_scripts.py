@@ -82,6 +82,15 @@ def test_run_tunes_an_unchanged_script_and_reuses_the_result(hotlap):
     assert (code, out) == (0, want) and "damaged" in err and "tuning Net" in err
 
 
+def test_run_does_not_keep_what_was_timed_on_a_busy_device(hotlap, monkeypatch):
+    words = ["run", "--backends", "eager", "infer.py", "x", 2]
+    with monkeypatch.context() as patch:
+        patch.setattr("hotlap.tuning.load.is_busy", lambda _: True)
+        assert "device was busy" in hotlap(*words)[2]
+    assert "tuning Net" in hotlap(*words)[2]
+    assert "loaded Net" in hotlap(*words)[2]
+
+
 def test_run_widens_its_ranges_in_this_run_or_the_next(hotlap):
     words = ["run", "--backends", "eager", "--report", "report.json", "infer.py", "x"]
     hotlap(*words, 2, 5)

@@ -12,7 +12,7 @@ from torch import nn
 import hotlap
 from hotlap.errors import Unsupported
 from hotlap.graphs.calls import flatten
-from hotlap.modules.watch import Watch
+from hotlap.guard.guard import Guard
 from hotlap.tuning.saved import weights_digest
 
 
@@ -55,22 +55,22 @@ def test_tuning_leaves_state_as_it_was(kind):
     ],
 )
 def test_a_changed_setting_is_noticed(change):
-    watch = Watch(model := Stateful().eval())
-    assert watch.sees_no_change()
+    guard = Guard(model := Stateful().eval())
+    assert guard.holds()
     change(model)
-    assert not watch.sees_no_change() and Watch(model).condition.change_since(watch.condition)
+    assert not guard.holds() and Guard(model).changes_since(guard, guard.settings)
 
 
 @pytest.mark.parametrize("setting", [torch.backends.cuda.matmul, torch.backends.cudnn.conv])
-def test_a_changed_tf32_setting_is_noticed(setting):
-    watch = Watch(Stateful().eval())
-    watch.on_gpu = True
-    watch.precision = watch._precision()
-    assert watch.sees_no_change()
+def test_a_changed_tf32_setting_is_noticed(setting, monkeypatch):
+    model = Stateful().eval()
+    monkeypatch.setattr(nn.Parameter, "is_cuda", True, raising=False)
+    guard = Guard(model)
+    assert guard.holds()
     before = setting.fp32_precision
     try:
         setting.fp32_precision = "ieee" if before == "tf32" else "tf32"
-        assert not watch.sees_no_change()
+        assert not guard.holds() and Guard(model).changes_since(guard, guard.settings) == ["the TF32 setting"]
     finally:
         setting.fp32_precision = before
 

@@ -1,5 +1,6 @@
 """Choosing, on a clock that the tests control."""
 
+from array import array
 from types import SimpleNamespace
 
 import pytest
@@ -37,7 +38,7 @@ def test_no_candidate_starts_after_the_time_budget(monkeypatch):
 @pytest.fixture
 def costed(monkeypatch):
     """Eager takes 10 ms and 1 ms a row, and runs out of memory above 64 rows. `nimble` takes 1 ms and 2 ms a row."""
-    now = [0.0]
+    now = array("d", [0])  # In a list, it would count as state that the model changes.
     monkeypatch.setattr("hotlap.tuning.timing.time", SimpleNamespace(perf_counter=lambda: now[0]))
 
     class Costed(Net):

@@ -1,6 +1,8 @@
 """Samples, graphs, ranges, children and verification."""
 
 import json
+import subprocess
+import sys
 from collections import namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -282,3 +284,18 @@ def test_bad_arguments(options, message):
 def test_an_empty_sample_may_come_before_others(batch_sizes):
     frozen(model := Net(), [X[:0], X], batch_sizes=batch_sizes)
     assert all(torch.equal(model(x), Net()(x)) for x in (X[:0], X[:1])) and calls(model) == (2, 0)
+
+
+def test_measuring_memory_prints_nothing():
+    script = "import hotlap, torch; hotlap.tune(torch.nn.Linear(2, 2).eval(), [torch.ones(2)], backends=[])"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_timing_on_a_busy_device_is_marked(busy, monkeypatch, tmp_path):
+    monkeypatch.setattr("hotlap.tuning.load.is_busy", lambda _: busy)
+    hotlap.save(model := hotlap.tune(Net(), [X], backends=[]), tmp_path / "net.hotlap")
+    for tuned in (model, hotlap.load(Net(), tmp_path / "net.hotlap")):
+        assert data(tuned)["graphs"][0]["busy"] == busy
+        assert ("device was busy" in " ".join(str(hotlap.report(tuned)).split())) == busy

@@ -54,6 +54,15 @@ class Given:
         return self.make(module)
 
 
+class Traced:
+    """As in the docs."""
+
+    name = "traced"
+
+    def build(self, module, graph):
+        return torch.jit.trace(module, graph.examples[0])
+
+
 def frozen(target, samples, **options):
     backend = Frozen()
     hotlap.tune(target, samples, backends=[backend], **{"strategy": "frozen"} | options)

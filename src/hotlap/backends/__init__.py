@@ -3,6 +3,7 @@
 Beyond the protocol, each of these is optional:
 
 - `backend.tolerance`: the relative error allowed to a backend that changes results on purpose.
+- `backend.runs_own_kernels`: it computes exactly what the module does, so unusual inputs need not be tried on it.
 - `runner.artefact()` and `backend.restore(module, graph, artefact)`: bytes that spare a later process the build.
 - `runner.rebind()`: the runner reads the module's own weights, and this tells it that they have moved. A runner
   without it is taken to hold a copy of them.

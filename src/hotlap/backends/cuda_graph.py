@@ -13,6 +13,7 @@ from hotlap.backends.capture import Captured, capture
 from hotlap.errors import Unsupported
 from hotlap.graphs.calls import Tensors, copies
 from hotlap.graphs.graph import Graph
+from hotlap.torch_compat import raw_stream
 
 MOST_CAPTURES = 256
 MOST_BUFFER_BYTES = 2**31  # Each capture keeps its inputs and outputs. Shapes past either limit run uncaptured.
@@ -20,6 +21,7 @@ MOST_BUFFER_BYTES = 2**31  # Each capture keeps its inputs and outputs. Shapes p
 
 class CudaGraph:
     name = "cuda_graph"
+    runs_own_kernels = True
 
     def build(self, module: nn.Module, graph: Graph) -> Runner:
         if not on_one_gpu(module, graph):
@@ -51,7 +53,7 @@ class Replayer:
         self.captures: dict[tuple[torch.Size, ...], tuple[Tensors, Captured]] = {}
         self.buffer_bytes = 0
         self.lock = threading.Lock()
-        self.stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        self.stream = raw_stream(self.device)
         if hasattr(function, "artefact"):
             self.artefact = function.artefact
         try:
@@ -70,7 +72,7 @@ class Replayer:
 
     def _run(self, tensors: Tensors, may_capture: bool) -> Sequence[torch.Tensor] | None:
         with self.lock:
-            stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+            stream = raw_stream(self.device)
             if stream != self.stream:  # The last call may still be using the buffers.
                 if torch.cuda.is_current_stream_capturing():
                     raise Unsupported("the caller is capturing a CUDA graph of its own")

@@ -8,6 +8,7 @@ from hotlap.graphs.graph import Graph
 
 class Eager:
     name = "eager"
+    runs_own_kernels = True
 
     def build(self, module: nn.Module, graph: Graph) -> Runner:
         return module.forward

@@ -18,7 +18,7 @@ LEAST_OUTPUTS = 512
 
 def spell_out_vector_products(traced: fx.GraphModule) -> None:
     graph = traced.graph
-    proxy = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
+    proxy: Any = functools.partial(fx.Proxy, tracer=fx.proxy.GraphAppendingTracer(graph))
     for node in list(graph.nodes):
         rewrite = _REWRITES.get(node.target) if node.op == "call_function" else None
         if rewrite and node.args and _is_plain_float(_example(node.args[0])):

@@ -1,7 +1,6 @@
 """Quantises a copy of the linear layers with torchao, and compiles it. It changes results, so it is never a default."""
 
 import copy
-import logging
 
 from torch import nn
 
@@ -20,15 +19,6 @@ SCHEMES = {
 }
 
 
-def _is_not_about_torchao(record: logging.LogRecord) -> bool:
-    arguments = record.args if isinstance(record.args, tuple) else ()
-    return not any(isinstance(each, type) and each.__module__.startswith("torchao.") for each in arguments)
-
-
-# PyTorch objects to how torchao registers its enums. transformers imports it too, whether or not it is used.
-logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_torchao)
-
-
 class TorchAo:
     slow_to_build = True
     tolerance = 0.1
@@ -40,7 +30,7 @@ class TorchAo:
 
     def build(self, module: nn.Module, graph: Graph) -> Runner:
         require("torchao")
-        with quietly("torchao"):
+        with quietly("torchao", "torch.utils._pytree"):
             compiled = Compiled(self._quantised(module), "inductor", graph.shapes)
             compiled(*graph.examples[0])  # The compiler warns about torchao's tensors when it first meets them.
         return _OnCopiedWeights(replayed_if_possible(compiled, module, graph))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from hotlap.graphs.arrangement import Arrangement
 from hotlap.graphs.calls import Tensors
 from hotlap.graphs.leaves import Path
 from hotlap.graphs.shapes import Shapes, Sizes
@@ -46,6 +47,7 @@ class Graph:
     examples: list[Tensors] = field(default_factory=list)  # the largest first
     shapes: Shapes = ()
     usual_sizes: frozenset[Sizes] = frozenset()  # those at which candidates are timed
+    arrangements: dict[Hashable, Arrangement] = field(default_factory=dict)  # of the original's results
     saved: dict[str, Any] | None = None  # A loaded graph has its description, and no calls.
 
     def to_dict(self) -> dict[str, Any]:

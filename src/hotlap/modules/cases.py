@@ -9,22 +9,24 @@ from torch import nn
 
 from hotlap.backends import Runner
 from hotlap.errors import Unsupported, describe
+from hotlap.graphs.arrangement import Keys, learn_arrangement
 from hotlap.graphs.calls import Tensors, copies, flatten, same_values
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import snapshot_result
 from hotlap.graphs.shapes import OutOfRange, corners, resize, sizes_of
-from hotlap.modules.record import Flat
+from hotlap.guard.guard import Guard
+from hotlap.modules.record import Flat, check_repeatable
 from hotlap.tuning.reference import reference_dtype, upcast, widened
 from hotlap.tuning.search import Case
 from hotlap.tuning.verify import Expectation
 
 
 def make_cases(flat: Flat, graph: Graph, samples: Sequence[Tensors], ends_must_work: bool = False) -> list[Case]:
-    """Also sets the graph's examples, and adds the new shapes to its tables."""
+    """Also sets the graph's examples and arrangements, and adds the new shapes to its tables."""
     made: list[tuple[Case, Tensors]] = []
     for name, tensors in _inputs(graph, samples):
         try:
-            result = flat.whole(*copies(tensors))
+            result = flat.whole(*(inputs := copies(tensors)))
         except Exception as error:
             if name == "sample" or (ends_must_work and name in ("largest", "smallest")):
                 raise OutOfRange(f"the original fails on {_shapes(tensors)} ({describe(error)})") from error
@@ -32,13 +34,18 @@ def make_cases(flat: Flat, graph: Graph, samples: Sequence[Tensors], ends_must_w
         stock: list[torch.Tensor] = []
         if flatten(result, stock) != flat.outputs:
             raise Unsupported("its result has plain values, or a structure, that vary with the inputs")
+        arrangement = learn_arrangement(inputs, stock, Guard(flat.inner).weights)
+        graph.arrangements.setdefault(Keys.of(inputs).key_for(arrangement, stock), arrangement)
         graph.calls += [] if name in ("sample", "shifted") else [(flat.describe(tensors), snapshot_result(result))]
         twin = samples[0] if name == "shifted" else None
         run = functools.partial(_run, tensors, twin, [(tensor.dtype, tensor.device) for tensor in stock])
-        made.append((Case(f"{name} {_shapes(tensors)}", run, _expectation(flat, tensors, copies(stock))), tensors))
+        made.append((Case(f"{name} {_shapes(tensors)}", run, expectation_for(flat, tensors, copies(stock))), tensors))
 
     made.sort(key=lambda pair: -sum(tensor.numel() for tensor in pair[1]))
     graph.examples = [tensors for _, tensors in made]
+    if len(sized := list({sizes_of(tensors): tensors for tensors in graph.examples}.values())) > 1:
+        flat(*copies(sized[-2]))  # By now its caches are full, but it may still note the last call's sizes.
+        check_repeatable(flat, sized[-1])
     # The stock error of a few numbers is itself noisy, so every case gets the allowance of the worst.
     allowed = max(case.expectation.allowed for case, _ in made)
     return [dataclasses.replace(c, expectation=dataclasses.replace(c.expectation, allowed=allowed)) for c, _ in made]
@@ -91,7 +98,7 @@ def _run(
     return outputs
 
 
-def _expectation(flat: Flat, tensors: Tensors, stock: Tensors) -> Expectation:
+def expectation_for(flat: Flat, tensors: Tensors, stock: Tensors) -> Expectation:
     floats = [tensor for tensor in (*flat.parameters(), *tensors) if tensor.is_floating_point()]
     narrowest = min(floats, key=lambda tensor: tensor.element_size(), default=None)
     convolves = any(isinstance(layer, nn.modules.conv._ConvNd | nn.RNNBase) for layer in flat.modules())

@@ -1,12 +1,14 @@
 """Records the calls of some modules, keeps a few of each kind, and finds out what stands in the way of tuning them."""
 
 import contextlib
-import functools
+import pickle
+import random
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,9 +17,11 @@ from hotlap.graphs.calls import Binder, Form, Tensors, copies, flatten, pick_ten
 from hotlap.graphs.graph import Graph, Snapshot
 from hotlap.graphs.record import intercepting, named_arguments, snapshot_arguments, snapshot_result
 from hotlap.graphs.shapes import Sizes, sizes_of
+from hotlap.guard.weights import WeightValues
+from hotlap.modules.obstacles import guard_of
 from hotlap.modules.profile import Node
-from hotlap.modules.watch import Watch
 from hotlap.modules.workload import Workload
+from hotlap.torch_compat import is_autocasting, num_edits
 
 MOST_GRAPHS = 6
 FIRST_CALLS_KEPT = 2  # and the smallest and the largest
@@ -131,7 +135,7 @@ class Recorder:
             self.obstacle = self.obstacle or next(iter(self.strays), "it was not called again")
         try:
             for recorded in () if self.obstacle else self.graphs.values():
-                _check_repeatable(recorded)
+                check_repeatable(recorded.flat, recorded.kept["smallest"])
         except Unsupported as reason:
             self.obstacle = str(reason)
 
@@ -152,7 +156,7 @@ def _check_call(tensors: Sequence[torch.Tensor]) -> None:
         raise Unsupported("it takes no tensor")
     if any(tensor.layout != torch.strided or tensor.is_nested for tensor in tensors):
         raise Unsupported("it takes a sparse or nested tensor")
-    if torch._C._is_any_autocast_enabled():
+    if is_autocasting():
         raise Unsupported("autocast is on: convert the model to that dtype instead")
 
 
@@ -163,21 +167,28 @@ def _check_round_trip(form: Form, tensors: Sequence[torch.Tensor]) -> None:
     raise Unsupported("it takes or returns a container that cannot be built again from its items")
 
 
-def _check_repeatable(recorded: Recorded) -> None:
+def check_repeatable(flat: Flat, tensors: Tensors) -> None:
     """A runner would not repeat what the Python code does beside computing its result."""
-    module, sample = recorded.flat.inner, recorded.kept["smallest"]
-    call = functools.partial(recorded.flat, *sample)
-    watch = Watch(module)
+    module = flat.inner
+    sample = copies(tensors)
+    guard = guard_of(module)
     # Batch normalisation and its like write to buffers without counting the edit.
-    small = [weight for weight in watch.weights if not isinstance(weight, nn.Parameter)]
-    values, buffers, random = watch.values(), copies(small), _random_state(sample[0].device)
-    call()
-    if not same_values(random, _random_state(sample[0].device)):
+    small = [weight for weight in guard.weights if not isinstance(weight, nn.Parameter)]
+    buffers = copies(small)
+    values = WeightValues(guard.weights)
+    before = values.read()
+    random_state = _random_state(sample[0].device)
+    flat(*sample)
+    if any(map(num_edits, sample)):  # An edit such as `clamp_` may leave a sample's values as they are.
+        raise Unsupported("it changes its arguments")
+    if random_state != _random_state(sample[0].device):
         raise Unsupported("it draws random numbers")
-    now = Watch(module)
-    if now.condition != watch.condition or now.values() != values or not same_values(small, buffers):
+    now = guard_of(module)
+    is_same = now.settings == guard.settings and now.addresses == guard.addresses
+    if not is_same or values.read() != before or not same_values(small, buffers):
         raise Unsupported("it changes its own state in a call")
 
 
-def _random_state(device: torch.device) -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+def _random_state(device: torch.device) -> object:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return [state.tolist() for state in states], random.getstate(), pickle.dumps(np.random.get_state())

@@ -1,7 +1,7 @@
 """Saves and loads the routes of tuned modules. Loading verifies each of them again, on the samples in the file."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -12,10 +12,13 @@ from hotlap.errors import HotlapError, Unsupported
 from hotlap.graphs.calls import Tensors, copies, flatten, form_from_json, form_to_json
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.shapes import Axis
+from hotlap.guard.digest import settings_digest
 from hotlap.modules.cases import make_cases
-from hotlap.modules.digest import settings_digest
-from hotlap.modules.record import Flat
+from hotlap.modules.probes import Probes
+from hotlap.modules.record import Flat, check_repeatable
 from hotlap.modules.route import Route, TunedForward
+from hotlap.modules.screen import Screen
+from hotlap.modules.state import restoring_state
 from hotlap.modules.workload import device_of, inference_on, paths_of
 from hotlap.tuning.attach import overrides_of
 from hotlap.tuning.report import Candidate, Choice, Findings
@@ -57,6 +60,7 @@ def _dump(tuned: TunedForward, route: Route, archive: Archive) -> dict[str, Any]
         "samples": [dump_tensors(tensors, archive) for tensors in route.samples],
         "artefact": artefact and archive.keep(artefact()),
         "settings": route.settings,
+        "screen": route.screen.to_json(),
         "weights": weights_digest(tuned.owner) if holds_weights else None,
     }
 
@@ -75,7 +79,8 @@ def restore(
             if (module := modules.get(entry["path"])) is None:
                 raise HotlapError(f"the file was made for another model, one with a module {entry['path']}")
             loader = _Loader(module, archive, findings, rebuild=bool(changes), own=own)
-            routes = [loader.route(data, choices[data["graph"]]) for data in entry["routes"]]
+            with restoring_state(module.modules(), loader.run_samples):
+                routes = [loader.route(data, choices[data["graph"]]) for data in entry["routes"]]
             tuned.append(TunedForward(module, findings, routes, entry["no_route"]))
     return tuned
 
@@ -87,6 +92,10 @@ class _Loader:
     findings: Findings
     rebuild: bool
     own: Sequence[Backend]
+    called: list[tuple[Flat, Tensors]] = field(default_factory=list)
+
+    def run_samples(self) -> list[Any]:
+        return [flat.whole(*copies(tensors)) for flat, tensors in self.called]
 
     def route(self, data: dict[str, Any], choice: Choice) -> Route:
         graph, name = choice.graph, data["backend"]
@@ -103,20 +112,26 @@ class _Loader:
                 f"the file chose the backend {name!r}: import its package first, or pass it as backends=[...]"
             ) from None
 
+        self.called.append((flat, samples[0]))
         try:
             flat.outputs = flatten(flat.whole(*copies(samples[0])), [])
+            check_repeatable(flat, samples[0])
             cases = make_cases(flat, graph, samples)
         except (Unsupported, TypeError, ValueError, RuntimeError) as error:
             raise HotlapError(f"the file was made for another model: its samples fail here ({error})") from error
         artefact = self._artefact(data)  # The calls above have filled the module's caches, as tuning had.
-        trial, candidate = Trial(cases, lambda _: None, samples[0][0].device), Candidate(name)
+        probes = Probes(flat, graph, samples)
+        has_screen = artefact is not None and "screen" in data  # A file may lack it.
+        trial = Trial(cases, lambda _: None, samples[0][0].device, probe=None if has_screen else probes.problem_of)
+        candidate = Candidate(name)
         runner = build_and_verify(
             flat, graph, backend if artefact is None else _Saved(backend, artefact), trial, candidate
         )
         graph.examples = []
         if runner is not None:
-            return Route(graph, flat, samples, name, runner)
-        if artefact is not None and candidate.status == "wrong":
+            screen = Screen.from_json(data["screen"]) if has_screen else probes.screens[id(runner)]
+            return Route(graph, flat, samples, name, runner, screen, candidate.allowed_error or 0)
+        if artefact is not None and candidate.status == "wrong" and not probes.has_refused:
             raise HotlapError(
                 f"the file was made for another model, or for other code: {graph.name} gives other results "
                 f"({candidate.reason}). Tune and save again"
@@ -129,7 +144,7 @@ class _Loader:
         """None if the runner has to be built."""
         if self.rebuild or data["artefact"] is None:
             return None
-        if "settings" in data and data["settings"] != settings_digest(self.module):  # Early files have none.
+        if data.get("settings") != settings_digest(self.module):
             self.findings.notes.append(
                 f"{data['graph']} was built again from the saved choice, because the model's code or settings differ. "
                 "The timings are the old ones."

@@ -3,10 +3,13 @@
 import dataclasses
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from hotlap.backends import Backend, Runner
 from hotlap.backends.registry import find_backends
@@ -14,9 +17,11 @@ from hotlap.errors import HotlapError, Unsupported
 from hotlap.graphs.calls import Tensors, unflatten
 from hotlap.graphs.shapes import Axis, OutOfRange, Ranges, learn, resize, sizes_of
 from hotlap.modules.cases import make_cases
+from hotlap.modules.probes import Probes
 from hotlap.modules.profile import Node, Profile, profile
 from hotlap.modules.record import Recorded, Recorder, record
 from hotlap.modules.route import Route, TunedForward
+from hotlap.modules.screen import Screen
 from hotlap.modules.workload import Workload, device_of
 from hotlap.tuning.report import Choice, Findings
 from hotlap.tuning.search import Trial, search
@@ -136,7 +141,7 @@ class _Tuner:
         ancestors = [node.path.rsplit(".", depth)[0] for depth in range(node.path.count(".") + 1)]
         strategy = self.request.strategies.choose(graph.name, *ancestors, "")
         self.unused -= {graph.name, *ancestors, ""}
-        trial = self._trial(recorded, strategy)
+        trial, probes = self._trial(recorded, strategy)
         worst = max(case.expectation.stock_error or 0 for case in trial.cases)
         if worst > TRUSTED_STOCK_ERROR:
             self.findings.notes.append(
@@ -145,12 +150,17 @@ class _Tuner:
         choice, runner = search(flat, graph, self.request.backends_for(strategy), trial, strategy)
         graph.examples = []
         winner = choice.winner or "eager"
-        return choice, Route(graph, flat, samples, winner, None if winner == "eager" else runner)
+        if winner == "eager":
+            return choice, Route(graph, flat, samples, winner, None)
+        allowed = choice.candidates[winner].allowed_error or 0
+        return choice, Route(graph, flat, samples, winner, runner, probes.screens[id(runner)], allowed)
 
-    def _trial(self, recorded: Recorded, strategy: Strategy) -> Trial:
+    def _trial(self, recorded: Recorded, strategy: Strategy) -> tuple[Trial, Probes]:
         graph, flat, samples = recorded.graph, recorded.flat, recorded.samples
         device = device_of([flat]) if any(True for _ in flat.parameters()) else samples[0][0].device
-        declared, timer = self._declared(recorded), _Timer(recorded)
+        declared = self._declared(recorded)
+        probes = Probes(flat, graph, samples)
+        timer = _Timer(recorded, probes)
         batch = next(((index, 0) for index, tensor in enumerate(samples[0]) if tensor.dim()), None)
         sizes = list(self.request.batch_sizes or ()) if batch else []
 
@@ -191,8 +201,10 @@ class _Tuner:
                 else:
                     self.findings.notes.append(f"{graph.name} keeps the samples' batch sizes, because {error}.")
                     sizes = []
-        trial = Trial(cases, timer.of(timed), device, calls=len(timed))
-        return dataclasses.replace(trial, at_batch=at_batch, batch_sizes=sizes) if searching and sizes else trial
+        trial = Trial(cases, timer.of(timed), device, calls=len(timed), probe=probes.problem_of)
+        if searching and sizes:
+            trial = dataclasses.replace(trial, at_batch=at_batch, batch_sizes=sizes)
+        return trial, probes
 
     def _declared(self, recorded: Recorded) -> Ranges:
         ranges, sample = {}, recorded.samples[0]
@@ -227,11 +239,19 @@ class _Tuner:
             self.findings.notes.append(f"Not tuned whole: {', '.join(labels[:3])}{more}, because {reason}.")
 
 
+class _Unheeded(Screen):
+    """It takes its time, but turns nothing away."""
+
+    def objection(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().objection(tensors)
+
+
 class _Timer:
     """Times a candidate with the routing that it would need, and eager without any."""
 
-    def __init__(self, recorded: Recorded) -> None:
+    def __init__(self, recorded: Recorded, probes: Probes) -> None:
         self.recorded = recorded
+        self.probes = probes
         self.routers: dict[int, TunedForward] = {}
 
     def of(self, calls: Sequence[Tensors]) -> Callable[[Runner], object]:
@@ -244,7 +264,9 @@ class _Timer:
                 flat.inner.forward(*args, **kwargs)
             return
         if id(runner) not in self.routers:
-            route = Route(self.recorded.graph, flat, self.recorded.samples, "the candidate", runner)
+            # The timed values are cut from the samples, which may leave a mask that the screen objects to.
+            screen = _Unheeded(self.probes.screens[id(runner)].rules)
+            route = Route(self.recorded.graph, flat, self.recorded.samples, "the candidate", runner, screen, math.inf)
             self.routers[id(runner)] = TunedForward(flat.inner, Findings(""), [route])
         for args, kwargs in calls:
             self.routers[id(runner)].dispatch(args, kwargs)

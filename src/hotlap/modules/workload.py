@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import random
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -108,6 +110,8 @@ def inference_on(roots: Mapping[str, nn.Module], notes: list[str]) -> Iterator[N
     with contextlib.ExitStack() as stack:
         stack.enter_context(evaluating(roots.values(), notes))
         stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.autocast(device_of(roots.values()).type, enabled=False))

@@ -20,8 +20,9 @@ from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.files import cache_folder
 from hotlap.modules.workload import Call, device_of
 from hotlap.scripts.extremes import Extremes
+from hotlap.torch_compat import is_autocasting
 from hotlap.tuning.attach import overrides_of
-from hotlap.tuning.hooks import has_global_hooks, has_user_hooks
+from hotlap.tuning.hooks import has_global_hooks, user_hook
 from hotlap.tuning.report import Report
 from hotlap.tuning.saved import Archive, architecture_digest
 
@@ -121,7 +122,7 @@ class Autotuner:
             if model.report is None and (reason := _reason_not_to_tune(module)):
                 model.ignored = model.waiting = reason
                 return
-            if torch._C._is_any_autocast_enabled():
+            if is_autocasting():
                 raise Unsupported("autocast is on")
             is_new = model.extremes.add(call)
         except Unsupported as error:
@@ -165,7 +166,11 @@ class Autotuner:
         self.say(f"tuning {model.name}")
         api.tune(module, calls, backends=backends, time_budget=self.time_budget)
         model.report = api.report(module)
-        self._save(model, lambda file: api.save(module, file))
+        if any(graph["busy"] for graph in model.report.to_dict()["graphs"]):
+            self.say(f"the next run will tune {model.name} again, because the device was busy while it was timed")
+            self._save(model, lambda file: file.unlink(missing_ok=True))
+        else:
+            self._save(model, lambda file: api.save(module, file))
 
     def _load(self, module: nn.Module, model: _Model) -> bool:
         if self.retune or model.file is None or not model.file.exists():
@@ -231,4 +236,4 @@ def _reason_not_to_tune(module: nn.Module) -> str | None:
 
 def _has_hooks(module: nn.Module) -> bool:
     """Tuning calls the model many times, which a hook would notice."""
-    return has_global_hooks() or any(map(has_user_hooks, module.modules()))
+    return has_global_hooks() or any(map(user_hook, module.modules()))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from hotlap.guard.attributes import StandIn
 from hotlap.tuning.report import Findings
 
 
@@ -15,14 +16,22 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
-class Override:
+class Override(StandIn):
     """Stands in for one method of one object. Subclasses route its calls."""
 
     def __init__(self, owner: Any, name: str, findings: Findings) -> None:
         self.owner, self.name, self.findings = owner, name, findings
-        self.original: Callable[..., Any] = getattr(owner, name)
         self.shadowed = vars(owner).get(name)
         functools.update_wrapper(self, self.original, updated=())
+
+    @property
+    def original(self) -> Callable[..., Any]:
+        """What a call would run without hotlap. The class, or its method, may have been replaced since tuning."""
+        if self.shadowed is not None:
+            return self.shadowed  # type: ignore[no-any-return]
+        kind = type(self.owner)
+        method = next(vars(base)[self.name] for base in kind.__mro__ if self.name in vars(base))
+        return method.__get__(self.owner, kind) if hasattr(method, "__get__") else method  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.original(*args, **kwargs)

@@ -2,13 +2,16 @@
 
 from torch import nn
 
-GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+from hotlap.torch_compat import GLOBAL_HOOKS, hooks_of
 
 
-def has_user_hooks(module: nn.Module) -> bool:
-    """transformers leaves idle hooks of its own behind once hidden states or attentions have been asked for."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+def user_hook(module: nn.Module) -> str | None:
+    """The name of one. transformers leaves idle hooks of its own behind once hidden states have been asked for."""
+    for hooks in hooks_of(module):
+        for hook in hooks.values():
+            if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+                return str(getattr(hook, "__name__", type(hook).__name__))
+    return None
 
 
 def has_global_hooks() -> bool:

@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import pynvml
 import torch
-from torch._C._profiler import _ExperimentalConfig
 
+from hotlap.torch_compat import allocations_during
 from hotlap.tuning.timing import synchronize
 
 POWER_SECONDS = 0.45  # The driver updates its energy counter about ten times a second.
@@ -74,33 +73,8 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
         _earlier_peaks[device] = take_gpu_peak(device)
         call()
         return torch.cuda.max_memory_allocated(device) - before
-    autograd: Any = torch.autograd
-    if device.type != "cpu" or autograd._profiler_enabled():
-        return None
-    # The newer profiler writes to standard error, and starts a GPU's tracing library.
-    config = autograd.ProfilerConfig(
-        autograd.ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
-    )
-    autograd._enable_profiler_legacy(config)
-    try:
-        with _native_warnings_dropped():  # It warns when memory from before its start is freed.
-            call()
-    finally:
-        threads = autograd._disable_profiler_legacy()
-    changes = sorted(
-        (e.start_us(), e.cpu_memory_usage()) for each in threads for e in each if e.kind() == "memory_alloc"
-    )
-    return max(itertools.accumulate((change for _, change in changes), initial=0))
-
-
-@contextlib.contextmanager
-def _native_warnings_dropped() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError), Path(os.devnull).open("wb") as nowhere:
-            stack.callback(os.close, stderr := os.dup(2))
-            stack.callback(os.dup2, stderr, 2)
-            os.dup2(nowhere.fileno(), 2)
-        yield
+    changes = allocations_during(call) if device.type == "cpu" else None
+    return None if changes is None else max(itertools.accumulate(changes, initial=0))
 
 
 def watts(call: Callable[[], object], device: torch.device) -> float | None:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+
+from hotlap.torch_compat import tree_map_only
 
 
 def reference_dtype(dtype: torch.dtype, device: torch.device, convolves: bool = False) -> torch.dtype | None:

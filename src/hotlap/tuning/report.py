@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
+from hotlap.errors import Unsupported, describe
 from hotlap.graphs.graph import Graph
 from hotlap.tuning.tables import as_text, report_tables
 
@@ -39,6 +40,12 @@ class Candidate:
         if self.error is None or self.allowed_error is None or error / allowed > self.error / self.allowed_error:
             self.error, self.allowed_error = error, allowed
 
+    def note_failure(self, error: BaseException) -> None:
+        log.debug("%s failed", self.backend, exc_info=error)
+        self.status = "unsupported" if isinstance(error, Unsupported) else "failed"
+        self.reason = describe(error)
+        self.seconds = None
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {
             "error": None if self.error == math.inf else self.error,  # JSON has no infinity
@@ -59,6 +66,7 @@ class Choice:
     fastest_possible: float | None = None
     strategy: str | None = None
     remark: str | None = None
+    busy: bool = False  # whether others were using the device while it was timed
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Choice":
@@ -66,7 +74,9 @@ class Choice:
         candidates = {each["backend"]: Candidate.from_dict(each) for each in data["candidates"]}
         share = data["share_of_limit"]
         fastest = share and share * (candidates[data["winner"]].seconds or 0)
-        return cls(graph, candidates, data["winner"], fastest, data["strategy"], data["remark"])
+        return cls(
+            graph, candidates, data["winner"], fastest, data["strategy"], data["remark"], data.get("busy", False)
+        )
 
     def to_dict(self) -> dict[str, Any]:
         seconds = {name: candidate.seconds for name, candidate in self.candidates.items()}
@@ -76,9 +86,12 @@ class Choice:
             "winner": self.winner,
             "strategy": self.strategy,
             "remark": self.remark,
+            "busy": self.busy,
             "batch_size": self.candidates[self.winner].batch_size if self.winner else None,
             "speedup": eager / best if eager and best else None,
-            "share_of_limit": self.fastest_possible / best if self.fastest_possible and best else None,
+            "share_of_limit": self.fastest_possible / best
+            if self.fastest_possible and best and not self.busy
+            else None,
         }
 
 

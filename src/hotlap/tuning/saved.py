@@ -1,12 +1,10 @@
 """The file that keeps a tuning result: a magic line, a version, a SHA-256, and then a safetensors archive."""
 
 import hashlib
-import inspect
 import json
 import platform
 import sys
-import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -103,36 +101,12 @@ def environment(roots: Collection[nn.Module]) -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
         "GPU": ", ".join(sorted(torch.cuda.get_device_name(gpu) for gpu in gpus)) or "none",
         "torch": str(torch.__version__),
-        "the digest of the model's code and settings": _code_digest(roots),
         **{name: package_version(name) or "none" for name in ("hotlap", "transformers", "triton", "onnxruntime")},
     }
 
 
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> str:
     return "; ".join(f"{key} was {saved.get(key)}, and is {now[key]}" for key in now if saved.get(key) != now[key])
-
-
-def _code_digest(roots: Collection[nn.Module]) -> str:
-    """Of the layers' methods and numeric settings, which are compiled into an artefact."""
-    layers = [layer for root in roots for layer in root.modules()]
-    classes = dict.fromkeys(kind for layer in layers for kind in type(layer).__mro__[:-1])
-    own = [kind for kind in classes if not kind.__module__.startswith(("torch.", "transformers."))]  # have versions
-    methods = [inspect.unwrap(value) for kind in own for value in vars(kind).values() if inspect.isfunction(value)]
-    codes = [each.__code__ for each in methods if hasattr(each, "__code__")]  # A wrapped builtin has none.
-    parts = [kind.__name__ for kind in classes] + [part for code in codes for part in _code_parts(code)]
-    for layer in layers:
-        public = {name: value for name, value in vars(layer).items() if name != "training" and name[:1] != "_"}
-        parts += [f"{name}={value}" for name, value in sorted(public.items()) if isinstance(value, int | float)]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:8]
-
-
-def _code_parts(code: types.CodeType) -> Iterator[str]:
-    yield f"{code.co_code.hex()} {code.co_names}"
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_parts(constant)
-        elif not isinstance(constant, frozenset):  # Its order differs between processes.
-            yield repr(constant)
 
 
 def _processor() -> str:

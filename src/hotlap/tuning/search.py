@@ -1,23 +1,25 @@
 """For one graph: build each backend's candidate, verify it, time it, and choose."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hotlap.backends import Backend, Runner
-from hotlap.errors import HotlapError, Unsupported, describe
+from hotlap.errors import HotlapError
 from hotlap.graphs.graph import Graph
 from hotlap.tuning import meters
+from hotlap.tuning.load import watching_load
 from hotlap.tuning.report import Candidate, Choice
 from hotlap.tuning.strategy import FIRST_TO_WIN, HIGHEST_THROUGHPUT, Strategy
 from hotlap.tuning.throughput import AtBatch, find_peaks
-from hotlap.tuning.timing import Timing, time_calls
+from hotlap.tuning.timing import CandidateFailed, Timing, blamed, time_calls
 from hotlap.tuning.verify import Expectation
 
 log = logging.getLogger("hotlap")
@@ -44,6 +46,7 @@ class Trial:
     calls: int = 1
     at_batch: AtBatch | None = None  # for a search for throughput, among `batch_sizes`
     batch_sizes: Sequence[int] = ()
+    probe: Callable[[Backend, Runner, float], str | None] | None = None  # what other values show to be wrong
 
 
 def search(
@@ -67,21 +70,21 @@ def search(
         held = meters.gpu_bytes_held(trial.device)
         if (runner := build_and_verify(module, graph, backend, trial, candidate)) is not None:
             passed[backend.name] = runner
-            calls = {name: functools.partial(trial.timed, runner) for name, runner in passed.items()}
             with meters.nvtx_range(f"time {graph.name}"):
-                _meter(candidate, runner, trial, held)
-                timings = time_calls(calls, trial.device)
-        elif backend.name == strategy.backend:
-            raise HotlapError(
-                f"backend {backend.name!r} cannot run {graph.name}: {candidate.reason}. Try another strategy"
-            )
+                with _dropping_failure(choice, passed):
+                    blamed(backend.name, _meter, candidate, runner, trial, held)
+                timings = _while_any_fails(choice, passed, functools.partial(_time, choice, passed, trial))
+        _check_named_is_left(choice, passed, strategy)
 
     for name, timing in timings.items():
-        choice.candidates[name].status, choice.candidates[name].seconds = "passed", timing.seconds / trial.calls
+        choice.candidates[name].status = "passed"
+        choice.candidates[name].seconds = timing.seconds / trial.calls
+    if strategy.name == HIGHEST_THROUGHPUT:
+        per_row = _while_any_fails(choice, passed, functools.partial(_time_per_row, choice, passed, trial, strategy))
+        timings = per_row or {name: timings[name] for name in passed}
+        _check_named_is_left(choice, passed, strategy)
     if not passed:
         return choice, None
-    if strategy.name == HIGHEST_THROUGHPUT:
-        timings = _time_per_row(choice, passed, trial, strategy) or timings
     named = strategy.backend or strategy.preferred
     choice.winner = named if named in passed else _quickest(timings, baseline)
     assert choice.winner is not None
@@ -103,11 +106,12 @@ def build_and_verify(module: Any, graph: Graph, backend: Backend, trial: Trial, 
                 if problem:
                     candidate.status, candidate.reason = "wrong", f"{case.name}: {problem}"
                     return None
+            if trial.probe and (problem := trial.probe(backend, runner, candidate.allowed_error or 0)):
+                candidate.status, candidate.reason = "wrong", problem
+                return None
             trial.timed(runner)
-    except Exception as error:
-        log.debug("%s failed", backend.name, exc_info=True)
-        candidate.status = "unsupported" if isinstance(error, Unsupported) else "failed"
-        candidate.reason = describe(error)
+    except (Exception, SystemExit) as error:
+        candidate.note_failure(error)
         return None
     finally:
         candidate.build_seconds = time.perf_counter() - start
@@ -115,6 +119,41 @@ def build_and_verify(module: Any, graph: Graph, backend: Backend, trial: Trial, 
     if tolerance:
         candidate.reason = f"it changes the outputs by {candidate.error:.2%}"
     return runner
+
+
+@contextlib.contextmanager
+def _dropping_failure(choice: Choice, passed: dict[str, Runner]) -> Iterator[None]:
+    try:
+        yield
+    except CandidateFailed as failure:
+        name, error = failure.args
+        choice.candidates[name].note_failure(error)
+        del passed[name]
+
+
+def _while_any_fails(
+    choice: Choice, passed: dict[str, Runner], time_all: Callable[[], dict[str, Timing]]
+) -> dict[str, Timing]:
+    while passed:
+        with _dropping_failure(choice, passed):
+            return time_all()
+    return {}
+
+
+def _time(choice: Choice, passed: dict[str, Runner], trial: Trial) -> dict[str, Timing]:
+    calls = {name: functools.partial(blamed, name, trial.timed, runner) for name, runner in passed.items()}
+    with watching_load(trial.device) as load:
+        timings = time_calls(calls, trial.device)
+    choice.busy = load.was_busy
+    return timings
+
+
+def _check_named_is_left(choice: Choice, passed: dict[str, Runner], strategy: Strategy) -> None:
+    if strategy.backend in choice.candidates and strategy.backend not in passed:
+        reason = choice.candidates[strategy.backend].reason
+        raise HotlapError(
+            f"backend {strategy.backend!r} cannot run {choice.graph.name}: {reason}. Try another strategy"
+        )
 
 
 def _is_slow(backend: Backend) -> bool:
@@ -158,7 +197,9 @@ def _time_per_row(choice: Choice, passed: dict[str, Runner], trial: Trial, strat
     if trial.at_batch is None:
         choice.remark = "its calls have no batch to vary, so the lowest latency won"
         return {}
-    peaks = find_peaks(passed, trial.at_batch, trial.batch_sizes, trial.device, strategy)
+    with watching_load(trial.device) as load:
+        peaks = find_peaks(passed, trial.at_batch, trial.batch_sizes, trial.device, strategy)
+    choice.busy |= load.was_busy
     for name in passed:
         candidate = choice.candidates[name]
         if peak := peaks.get(name):

@@ -9,7 +9,7 @@ import torch
 
 from hotlap.backends import Runner
 from hotlap.tuning.strategy import Strategy
-from hotlap.tuning.timing import Timing, clock, time_calls
+from hotlap.tuning.timing import CandidateFailed, Timing, blamed, clock, time_calls
 
 LARGEST_BATCH = 1024
 LONGEST_CALL = 2.0  # seconds
@@ -82,8 +82,8 @@ def _calls_that_fit(runners: Mapping[str, Runner], at_batch: AtBatch, batch: int
         try:
             call = call or at_batch(batch)
             call(runner)
-            calls[name] = functools.partial(call, runner)
-        except Exception as error:
+            calls[name] = functools.partial(blamed, name, call, runner)
+        except (Exception, SystemExit) as error:
             if not is_out_of_memory(error):
-                raise
+                raise CandidateFailed(name, error) from error
     return calls

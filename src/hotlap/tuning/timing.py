@@ -1,10 +1,10 @@
-"""Times calls fairly, and measures the memory bandwidth that bounds them."""
+"""Times calls fairly."""
 
-import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -26,6 +26,17 @@ class Timing:
         """Rounds are compared in pairs, because the two of a pair ran under the same load."""
         pairs = list(zip(self.rounds, other.rounds, strict=False))
         return sum(mine < (1 - SMALLEST_GAIN) * theirs for mine, theirs in pairs) >= 0.75 * len(pairs)
+
+
+class CandidateFailed(Exception):
+    """While it was timed. The arguments are its name and the error."""
+
+
+def blamed(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except (Exception, SystemExit) as error:
+        raise CandidateFailed(name, error) from error
 
 
 def synchronize(device: torch.device) -> None:
@@ -50,18 +61,3 @@ def time_calls(calls: Mapping[str, Callable[[], object]], device: torch.device) 
     count = min(MOST_ROUNDS, max(3, int(TOTAL_SECONDS / sum(max(s, ROUND_SECONDS) for s in once.values()))))
     rounds = [{name: clock(call, device, repeats[name]) for name, call in calls.items()} for _ in range(count)]
     return {name: Timing(tuple(times[name] for times in rounds)) for name in calls}
-
-
-@functools.cache
-def read_bandwidth(device: torch.device) -> float:
-    """Bytes per second that the device reads from a buffer much larger than its caches."""
-    if device.type == "cuda":
-        from hotlap.kernels.bandwidth import sum_blocks
-
-        mebibytes = max(1, min(1024, torch.cuda.mem_get_info(device)[0] // 2**21))
-        data = torch.rand(mebibytes * 2**18, device=device, generator=torch.Generator(device))
-        with torch.cuda.device(device):
-            return data.nbytes / min(clock(lambda: sum_blocks(data), device, 20) for _ in range(5))
-    data = torch.ones(2**15, 2**12, device=device, dtype=torch.float32)
-    reads = (data.sum, lambda: data @ data[0])
-    return data.nbytes / min(clock(read, device) for read in reads for _ in range(4))

@@ -32,9 +32,11 @@ class Expectation:
     @classmethod
     def like_stock(cls, stock: Any, reference: Any) -> "Expectation":
         """For reduced precision: be about as close to a more precise reference as the stock model is."""
-        stock_error = relative_error(tensors_in(stock), tensors_in(reference))
+        pairs = zip(tensors_in(stock), tensors_in(reference), strict=True)
+        reference = [_with_overflows(want, got) for got, want in pairs]
+        stock_error = relative_error(tensors_in(stock), reference)
         allowed = STOCK_ERROR_FACTOR * min(stock_error, USELESS_STOCK_ERROR)
-        return cls(tensors_in(reference), max(allowed, FULL_PRECISION_ERROR), stock_error)
+        return cls(reference, max(allowed, FULL_PRECISION_ERROR), stock_error)
 
     def check(self, outputs: Any) -> tuple[float, str | None]:
         """Return the error, and what is wrong, if anything."""
@@ -51,6 +53,13 @@ class Expectation:
         return error, None
 
 
+def _with_overflows(reference: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:
+    """Where the stock model gives NaN or infinity, that is the answer, although more precision would avoid it."""
+    if stock.shape != reference.shape or not stock.is_floating_point() or stock.isfinite().all():
+        return reference
+    return torch.where(stock.isfinite(), reference, stock.to(reference))
+
+
 def relative_error(found: list[torch.Tensor], reference: list[torch.Tensor]) -> float:
     """The worst ‖found - reference‖ / ‖reference‖ of any tensor; infinite for other shapes, or a new NaN or inf."""
     if [tensor.shape for tensor in found] != [tensor.shape for tensor in reference]:
@@ -65,8 +74,8 @@ def relative_error(found: list[torch.Tensor], reference: list[torch.Tensor]) -> 
         if masked.any() and not masked.all() and not (want[~masked].abs() > -MASK_VALUE / 10).any():
             # Mask values would swamp the norm, and each precision has its own.
             got, want = got.masked_fill(masked & (got <= MASK_VALUE), -math.inf), want.masked_fill(masked, -math.inf)
-        # Both may mask an output with the same infinity.
-        difference = torch.where(got == want, 0.0, got - want).norm().item()
+        # Both may mask an output with the same infinity, or pass the same NaN on.
+        difference = torch.where((got == want) | (got.isnan() & want.isnan()), 0.0, got - want).norm().item()
         error = difference and difference / max(want.nan_to_num(0.0, 0.0, 0.0).norm().item(), 1e-300)
         worst = max(worst, error if math.isfinite(error) else math.inf)
     return worst

@@ -8,21 +8,20 @@ import dis
 import functools
 import hashlib
 import inspect
-import sys
-import sysconfig
 import types
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from hotlap.modules.watch import PLAIN, Config, attributes_of, holds_settings, layer_classes
+from hotlap.guard.attributes import PLAIN, Config, attributes_of, holds_settings, layer_classes
+from hotlap.guard.origin import USERS, package_of
+from hotlap.guard.reach import Reach
 
 # What transformers and diffusers note about how a model was loaded.
-_NO_EFFECT = frozenset(
+NO_EFFECT = frozenset(
     {
         "name_or_path",
         "_name_or_path",
@@ -32,9 +31,6 @@ _NO_EFFECT = frozenset(
         "_use_default_values",
     }
 )
-_USERS = "the user's files"
-_INSTALLED = {"site-packages", "dist-packages"}
-_STANDARD = sysconfig.get_path("stdlib")
 
 
 def settings_digest(module: nn.Module) -> str:
@@ -47,6 +43,8 @@ def settings_digest(module: nn.Module) -> str:
     while reached := [member for member in left if member[0] in describer.names]:
         left = [member for member in left if member[0] not in describer.names]
         parts.append(describer.text(tuple(reached)))
+    for label, patch in sorted(Reach(module).patches.items()):
+        parts.append(f"{label} {describer.text(getattr(patch, '__code__', None))} {describer.text(patch)}")
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
@@ -64,17 +62,7 @@ def _may_matter(name: str, value: Any) -> bool:
 def _is_written_at_home(wrapper: Any) -> bool:
     """A decorator from the same package as the function that it wraps is a part of that code."""
     written_in = getattr(wrapper, "__globals__", {}).get("__name__", "")
-    return bool(written_in) and _package_of(written_in) == _package_of(wrapper.__module__)
-
-
-def _package_of(module_name: object) -> str:
-    """All code that is not installed counts as one package."""
-    package = str(module_name).partition(".")[0]
-    module = sys.modules.get(str(module_name))
-    file = Path(getattr(module, "__file__", None) or "")
-    is_standard = package in sys.stdlib_module_names and (not file.name or file.is_relative_to(_STANDARD))
-    is_installed = package in ("torch", "transformers", "hotlap") or _INSTALLED.intersection(file.parts)
-    return package if is_standard or is_installed else _USERS
+    return bool(written_in) and package_of(written_in) == package_of(wrapper.__module__)
 
 
 def _with_members(scope: dict[str, Any], names: list[str]) -> dict[str, Any]:
@@ -83,7 +71,7 @@ def _with_members(scope: dict[str, Any], names: list[str]) -> dict[str, Any]:
     for path, holder in found:
         kind = holder if isinstance(holder, type) else type(holder)
         made_in = holder.__name__ if isinstance(holder, types.ModuleType) else kind.__module__
-        if id(holder) not in opened and _package_of(made_in) == _USERS:
+        if id(holder) not in opened and package_of(made_in) == USERS:
             opened.add(id(holder))
             members = {f"{path}.{name}": inspect.getattr_static(holder, name, None) for name in names}
             found += [member for member in members.items() if member[1] is not None]
@@ -96,7 +84,7 @@ class _Describer:
         self.names = {"forward", "__call__", "__getattr__", "__getitem__"}  # and all that the code so far mentions
 
     def fields(self, values: dict[str, Any], package: str | None = None) -> str:
-        names = sorted(values.keys() - _NO_EFFECT)
+        names = sorted(values.keys() - NO_EFFECT)
         return str([f"{name}={self.text(values[name], name, package)}" for name in names])
 
     def text(self, value: Any, name: str = "", package: str | None = None) -> str:
@@ -113,7 +101,7 @@ class _Describer:
         if isinstance(value, list):
             return self.text(tuple(value), package=package)
         if isinstance(value, dict):
-            return self.text(tuple(item for item in value.items() if item[0] not in _NO_EFFECT), package=package)
+            return self.text(tuple(item for item in value.items() if item[0] not in NO_EFFECT), package=package)
         if isinstance(value, torch.Tensor | np.ndarray | np.generic):
             return _contents(value)
         if isinstance(value, functools.partial):
@@ -130,7 +118,7 @@ class _Describer:
         return _name_of(value)
 
     def _function(self, function: Any, package: str | None) -> str:
-        home = _package_of(getattr(function, "__module__", ""))
+        home = package_of(getattr(function, "__module__", ""))
         if not inspect.isfunction(function) or home in ("torch", "transformers") or package not in (None, home):
             return _name_of(function)
         scope = {name: function.__globals__.get(name) for name in _names_read(function.__code__, "LOAD_GLOBAL")}
