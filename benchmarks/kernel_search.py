@@ -18,7 +18,7 @@ from hotlap.kernels.search import first_of, run_in_threads
 from hotlap.kernels.settings import Settings
 from hotlap.layers.decoder import decode_shape
 from hotlap.llm.kernel_search import CONTEXT, LAYERS, Sample, fused_runner
-from hotlap.llm.plan import Parts
+from hotlap.llm.parts import Parts
 
 VECTOR = [(2, 1024, 4), (4, 512, 2), (4, 1024, 4), (8, 512, 2), (8, 1024, 4), (4, 256, 1)]
 MATRIX = [(32, 128, 2, 5), (64, 128, 4, 3), (64, 128, 4, 4), (64, 64, 4, 6), (64, 256, 4, 3), (64, 256, 4, 4)]

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_configure():
-    if not HAS_GPU and importlib.util.find_spec("triton"):
+    if not HAS_GPU and importlib.util.find_spec("triton") and "HOTLAP_TEST_UNPATCHED" not in os.environ:
         from tests import interpreter
 
         interpreter.speed_up()
@@ -33,6 +34,13 @@ def _own_gpu_queue(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HOTLAP_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def _idle_device(monkeypatch):
+    """Other tests are running beside each one."""
+    if "torch" in sys.modules:
+        monkeypatch.setattr("hotlap.tuning.load.is_busy", lambda device: False)
 
 
 @pytest.fixture

@@ -12,11 +12,11 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A part may import only those after it.
 ORDER = [
-    "cli", "scripts", "bench", "api", "llm", "hf", "models", "layers", "engine", "modules", "tuning", "backends",
-    "graphs", "kernels", "gpus",
+    "cli", "scripts", "bench", "api", "llm", "hf", "models", "layers", "engine", "modules", "tuning", "guard",
+    "backends", "graphs", "kernels", "gpus",
 ]  # fmt: skip
 APART = ("kernels", "gpus")
-SHARED = {"errors", "files"}
+SHARED = {"errors", "files", "torch_compat"}
 
 
 def imports(path):

@@ -10,7 +10,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from hotlap.layers.linear import Linear
-from hotlap.tuning.timing import read_bandwidth
+from hotlap.tuning.bandwidth import read_bandwidth
 
 LINEAR_ROLES = ("qkv", "out", "gate_up", "down")
 NEW_TOKENS = 12

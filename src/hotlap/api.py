@@ -31,6 +31,8 @@ log = logging.getLogger("hotlap")
 
 Target = TypeVar("Target")
 
+UNUSED_SAMPLES = "The samples were not used: generate() is tuned for all prompts, and forward() is left as it is."
+
 
 def tune(
     target: Target,
@@ -88,6 +90,8 @@ def tune(
                 raise HotlapError("a causal language model is tuned for every length: leave `dynamic` out")
             options: dict[str, Any] = {"cache": cache, "batch_sizes": batch_sizes, "quantize": quantize}
             tuned += overrides(tune_language_model(model, backends=names, strategies=strategies, **options))
+            if samples is not None or call is not None:
+                tuned[0].findings.notes.append(UNUSED_SAMPLES)
         else:
             if quantize is not None:
                 raise HotlapError('quantize is for causal language models: for this one, try backends=["torchao"]')

@@ -41,7 +41,7 @@ def draw_requests(rng, count, longest):
 def serve(model, requests, rng, **policy):
     """The requests arrive, and some are preempted, between random steps. Return their tokens, and the scheduler."""
     plan = model.generate.plan
-    read = RequestReader(model, model.generate.preparer, None, {}).read_all(requests)
+    read = RequestReader(model, model.generate.defaults, None, {}).read_all(requests)
     sequences = [Sequence.of(index, one.prompt, one.max_new_tokens) for index, one in enumerate(read)]
     sampler = RequestSampler(model.device)
     engine = plan.parts.engine(plan.runners, sampler, rope_switch=compat.long_rope_switch(model.config), **policy)

@@ -59,8 +59,8 @@ def test_requests_share_a_prefix_within_a_call_and_never_across_calls(steps):
 
 
 def test_a_long_prompt_is_read_in_chunks_beside_the_rows_that_decode(steps, monkeypatch):
-    monkeypatch.setattr("hotlap.llm.plan.Policy", lambda: Policy(max_tokens=50))
-    monkeypatch.setattr("hotlap.llm.plan.CPU_POLICY", Policy(max_tokens=50))
+    monkeypatch.setattr("hotlap.llm.parts.Policy", lambda: Policy(max_tokens=50))
+    monkeypatch.setattr("hotlap.llm.parts.CPU_POLICY", Policy(max_tokens=50))
     hotlap.generate(tuned(steps), [[3, 4], [5] * 140], max_new_tokens=3)
     assert steps[:3] == [[(0, 0, 2), (1, 0, 48)], [(0, 2, 3), (1, 48, 98)], [(0, 3, 4), (1, 98, 140)]]
 

@@ -179,7 +179,7 @@ VALUES = st.recursive(
     st.just([5, 6]) | VALUES, st.dictionaries(st.sampled_from(sorted({*OPTIONS, "attention_mask"})), VALUES, max_size=2)
 )
 def test_any_request_is_read_or_refused_in_words(_tuned, prompt, options):
-    reader = RequestReader(_tuned, _tuned.generate.preparer, None, {})
+    reader = RequestReader(_tuned, _tuned.generate.defaults, None, {})
     try:
         (request,) = reader.read_all([{"input_ids": prompt, **options}])
     except hotlap.HotlapError as error:

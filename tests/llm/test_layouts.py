@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from transformers import DynamicCache, GenerationConfig
+from transformers import DynamicCache, GenerationConfig, LlamaForCausalLM
 
 import hotlap
 from hotlap.engine.kv_cache import KVCache
 from hotlap.engine.scheduler import Policy
 from hotlap.hf import compat
+from hotlap.llm.reference_run import ignores_padding
 from tests.models import alone, calls, logits_of, prompts, reasons, tiny
 
 BART = {"d_model": 48, "decoder_layers": 2, "decoder_attention_heads": 4, "forced_eos_token_id": None}
@@ -33,6 +34,20 @@ def test_padding_that_changes_a_models_results_is_kept(name, shape, backend, mon
     together = hotlap.generate(model, requests)[1].logprobs
     assert together == pytest.approx(hotlap.generate(model, requests[1:])[0].logprobs, abs=1e-5)
     assert calls(model) == (3, 0)
+
+
+def test_a_model_that_takes_its_rotations_from_the_caches_length_keeps_its_padding():
+    class Counting(LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask=None, past_key_values=None, use_cache=None, **options):
+            cache = {compat.cache_argument(stock): past_key_values or options.pop("cache", None)}
+            return super().forward(input_ids, attention_mask, **cache, use_cache=use_cache)
+
+    stock, model, batch = tiny(), tiny(), prompts(120, 6)
+    model.__class__ = Counting
+    assert ignores_padding(stock) and ignores_padding(tiny("bloom")) and not ignores_padding(model)
+    hotlap.tune(model, backends=["eager"])
+    torch.testing.assert_close(logits_of(model, **batch), logits_of(stock, **batch), rtol=1e-3, atol=1e-3)
+    assert calls(model) == (1, 0)
 
 
 def test_what_a_passed_cache_has_dropped_is_never_read(monkeypatch):
@@ -73,6 +88,6 @@ def test_generate_batch_needs_no_limit_and_cuts_none_short(monkeypatch):
     assert (len(result.generated_tokens), calls(model)) == (1, (1, 0))
 
     model = hotlap.tune(tiny(max_position_embeddings=40), backends=["eager"])
-    monkeypatch.setattr(model.generate_batch, "original", lambda *_: "stock's")
+    monkeypatch.setattr(type(model), "generate_batch", lambda *_: "stock's")
     assert model.generate_batch([[5] * 35], GenerationConfig(max_new_tokens=20)) == "stock's"
     assert "last position" in reasons(model)

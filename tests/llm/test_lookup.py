@@ -111,7 +111,7 @@ def test_a_draft_follows_the_latest_of_the_longest_matches(tokens, longest):
 
 
 def test_verifying_drafts_never_changes_the_model_under_other_threads(monkeypatch):
-    model, seen = hotlap.tune(tiny(dtype=torch.float16), backends=["eager"], batch_sizes=[1]), set()
+    model, seen = tiny(dtype=torch.float16), set()
     linear = torch.nn.functional.linear
 
     def watching(x, *args):
@@ -119,5 +119,7 @@ def test_verifying_drafts_never_changes_the_model_under_other_threads(monkeypatc
         return linear(x, *args)
 
     monkeypatch.setattr(torch.nn.functional, "linear", watching)
+    hotlap.tune(model, backends=["eager"], batch_sizes=[1]).generate(**prompts(6), max_new_tokens=3)
+    seen.clear()
     model.generate(**prompts(6), max_new_tokens=3, prompt_lookup_num_tokens=2)
     assert seen == {(dtype, frozenset([torch.float16])) for dtype in (torch.float16, torch.float32)}

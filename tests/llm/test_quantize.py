@@ -58,6 +58,7 @@ def test_gpt2s_transposed_layers_are_quantised_too():
     assert found["logit_change"] < 0.1 and found["weight_bytes"] < model.transformer.h[0].mlp.c_fc.weight.nbytes * 2
 
 
+@pytest.mark.slow  # The README's tests run without torchao.
 @pytest.mark.parametrize(("name", "config"), [("int8", "Int8WeightOnlyConfig"), ("fp8", "Float8WeightOnlyConfig")])
 def test_the_formats_are_torchaos(name, config):
     quantization = pytest.importorskip("torchao.quantization")
@@ -167,7 +168,7 @@ def _hooked():
         (tiny, {"quantize": "int4"}, "choose from int8, fp8"),
         (tiny, {"quantize": ["int8"]}, "choose from int8, fp8"),
         (tiny, {"quantize": "int8", "cache": "dynamic"}, "needs cache"),
-        (_hooked, {"quantize": "int8"}, "cannot be quantised, because a Linear has a forward hook"),
+        (_hooked, {"quantize": "int8"}, "cannot be quantised, because lm_head has the forward hook"),
         (lambda: nn.Linear(2, 2), {"quantize": "int8", "samples": [torch.ones(1, 2)]}, "torchao"),
     ],
 )

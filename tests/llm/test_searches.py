@@ -14,7 +14,7 @@ from hotlap.hf.caches import cache_spec_of
 from hotlap.kernels.search import fastest, run_in_threads
 from hotlap.llm import kernel_search
 from tests.llm.bugs import in_heads, plant
-from tests.models import DEVICE, candidates, tiny, winners
+from tests.models import DEVICE, candidates, decode_graph, tiny, winners
 
 
 def test_the_search_looks_again_once_the_neighbours_have_changed():
@@ -98,6 +98,21 @@ def test_only_the_same_search_is_recalled(remembered):
         DEVICE == "cuda"
     )
     assert "earlier run" not in str(hotlap.report(remembered(quantize="int8")))
+
+
+def test_what_was_timed_on_a_busy_device_is_marked_and_not_remembered(monkeypatch):
+    monkeypatch.setattr("hotlap.llm.tuning_cache.CLEAR_WIN", 0.0)
+    monkeypatch.setattr("hotlap.tuning.load.is_busy", lambda device: True)
+    model = hotlap.tune(tiny(num_hidden_layers=1), strategy="fused", batch_sizes=[1])
+    assert (decode_graph(model)["busy"], decode_graph(model)["share_of_limit"]) == (True, None)
+
+    monkeypatch.setattr(kernel_search, "SMALLEST_LAYER", 0)
+    monkeypatch.setattr(kernel_search, "run_in_threads", lambda _: None)
+    monkeypatch.setattr(kernel_search.Sample, "timer", lambda *_: lambda settings: 1)
+    runner = model.generate.plan.runners.decode
+    with inference(model.device):
+        kernel_search.prepare_kernels(runner, cache_spec_of(model), 2, [2])
+    assert 2 in runner.launch.searched and list(cache_folder().rglob("*.json")) == []
 
 
 def test_a_recalled_winner_is_verified_again(remembered, monkeypatch):

@@ -9,8 +9,11 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 import hotlap
 from hotlap.bench.meters import compilations
 from hotlap.hf import compat
+from hotlap.hf.forward_runner import ForwardRunner
+from hotlap.llm.backends import Inductor
 from hotlap.llm.reference_run import phase_of
-from tests.models import DEVICE, calls, candidates, decode_graph, prompts, reasons, tiny
+from hotlap.tuning.timing import Timing
+from tests.models import DEVICE, calls, candidates, decode_graph, prompts, reasons, tiny, winners
 
 
 def test_the_graph_tables_name_the_axes():
@@ -133,3 +136,31 @@ def test_an_encoder_is_refused():
     config = AutoConfig.for_model("bert", hidden_size=12, num_hidden_layers=1, vocab_size=9, intermediate_size=8)
     with pytest.raises(hotlap.HotlapError, match="BertModel"):
         hotlap.tune(AutoModel.from_config(config))
+
+
+def test_unused_samples_get_a_note():
+    model = hotlap.tune(tiny(), [prompts(3)], backends=["eager"])
+    assert "samples were not used" in str(hotlap.report(model))
+
+
+def test_a_model_that_gives_nan_is_left_to_stock():
+    model = tiny()
+    model.model.norm.weight.data[0] = torch.nan
+    hotlap.tune(model, backends=["eager"]).generate(**prompts(3), max_new_tokens=1)
+    assert calls(model) == (0, 1) and "NaN" in reasons(model)
+
+
+def test_a_winner_that_fails_while_it_is_warmed_up_gives_way(monkeypatch):
+    class Brittle(ForwardRunner):
+        def decode_buckets(self, max_rows):
+            raise RuntimeError("planted")
+
+    def inductor_wins(calls, _):
+        return {name: Timing((1.0 if name == "eager" else 0.1,)) for name in calls}
+
+    monkeypatch.setattr(Inductor, "runner_for", lambda _, source: Brittle(source.model, source.spec, True))
+    monkeypatch.setattr("hotlap.tuning.search.time_calls", inductor_wins)
+    model = hotlap.tune(tiny(), backends=["inductor"])
+    model.generate(**prompts(3), max_new_tokens=2)
+    assert (winners(model), calls(model)) == (["eager", "eager"], (1, 0))
+    assert "inductor won, but failed while warming up" in " ".join(hotlap.report(model).to_dict()["notes"])

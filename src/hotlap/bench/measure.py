@@ -22,7 +22,7 @@ from hotlap.hf import compat
 from hotlap.hf.caches import cache_spec_of
 from hotlap.llm.reference_run import random_prompt
 from hotlap.llm.roofline import fastest_step
-from hotlap.tuning.timing import read_bandwidth
+from hotlap.tuning.bandwidth import read_bandwidth
 
 log = logging.getLogger("hotlap")
 

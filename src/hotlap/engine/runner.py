@@ -16,6 +16,8 @@ class ModelRunner(ABC):
     holds_weights = False  # It keeps views of the weights, and has to be built again when they are replaced.
     checks_drafts = True  # whether a step with drafts costs little more than one without
     beats_compilers = False  # Once it leads, a compiler is not worth its wait.
+    wraps_forward = False  # It runs the model's own code, which may treat a longer text in another way.
+    turning_lengths: tuple[int, ...] = ()  # past which the runner itself does
     cuda_graph = False  # whether any of its steps has been captured
 
     @abstractmethod

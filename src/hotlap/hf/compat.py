@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,14 @@ from torch import nn
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from hotlap.guard.origin import module_of
+
 CACHE_NAMES = ("cache", "past_key_values")
+ADAPTER_SWITCHES = ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")  # of PEFT's layers
+_LOOP_METHODS = (
+    "generate", "prepare_inputs_for_generation", "_prepare_position_ids_for_generation",
+    "_update_model_kwargs_for_generation", "_prefill", "_sample",
+)  # fmt: skip
 
 
 def cache_argument(model: nn.Module) -> str | None:
@@ -51,16 +58,17 @@ def reads_cache_length(config: Any) -> bool:
     return bool(getattr(config.get_text_config(), "attn_temperature_tuning", False))
 
 
-def fixed_rope_length(config: Any) -> int:
-    """Up to this length, the rope's frequencies do not depend on the length."""
-    is_dynamic = any("dynamic" in rope["rope_type"] for rope in ropes_of(config))
-    return long_rope_switch(config) or (positions_of(config) if is_dynamic else 2**62)
+def dynamic_rope_length(config: Any) -> int | None:
+    """The length from which a dynamic rope stretches, and stays stretched for the next call."""
+    return positions_of(config) if any("dynamic" in rope["rope_type"] for rope in ropes_of(config)) else None
 
 
-def replaces_its_frequencies(module: nn.Module) -> bool:
-    """Whether it is a rope that may put new buffers in place whenever it is called."""
-    kinds = str(vars(module).get("rope_type", ""))
-    return "longrope" in kinds or "dynamic" in kinds
+def changes_by_itself(layer: nn.Module, name: str) -> bool:
+    """Whether transformers may give this attribute a new value in any call."""
+    kinds = str(vars(layer).get("rope_type", ""))
+    if ("longrope" in kinds or "dynamic" in kinds) and name.endswith(("inv_freq", "max_seq_len_cached")):
+        return not name.endswith(("original_inv_freq", "long_inv_freq"))
+    return name in ("generation_config", "rope_deltas", "_cache", "_previous_max_cache_length")
 
 
 def adapter_changes_prompts(model: Any) -> bool:
@@ -91,14 +99,12 @@ def has_generation_settings(config: Any) -> bool:
     return bool(config._get_generation_parameters())
 
 
-class Preparer:
-    """Has the stock `generate` prepare a call, but spares it what is the same each time: that is half of its work."""
+class Defaults:
+    """A model's generation settings. Working them out takes half a millisecond, so they are kept until they change."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.defaults: tuple[dict[str, Any], GenerationConfig] | None = None  # the model's own, and resolved
-        methods = ("forward", "prepare_inputs_for_generation")  # It looks only at their signatures.
-        self.methods = {name: with_signature(getattr(model, name)) for name in methods}
 
     def resolve(self, config: GenerationConfig | None, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The settings that `generate` would arrive at, and the options that it would pass on to the model."""
@@ -114,33 +120,12 @@ class Preparer:
             resolved.cache_implementation = None
         return resolved, others
 
-    def generate(self, config: GenerationConfig, /, **arguments: Any) -> Any:
-        """`generate` on a stand-in for the model, which answers with the result of `resolve`."""
-
-        def resolved(_: object, **options: Any) -> tuple[GenerationConfig, dict[str, Any]]:
-            # By now `generate` may have renamed some of those that it passes on.
-            return config, {name: value for name, value in options.items() if not hasattr(config, name)}
-
-        stand_in = object.__new__(type(self.model))
-        vars(stand_in).update(vars(self.model), _prepare_generation_config=resolved, **self.methods)
-        return GenerationMixin.generate(stand_in, **arguments)
-
 
 def _equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
     try:
         return first == second
     except (RuntimeError, ValueError):  # One holds a tensor or an array.
         return False
-
-
-def with_signature(function: Callable[..., Any], signature: inspect.Signature | None = None) -> Callable[..., Any]:
-    """The same function, whose signature `inspect` need not work out again."""
-
-    def same(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    vars(same)["__signature__"] = signature or inspect.signature(function)
-    return same
 
 
 def pad_token(config: GenerationConfig) -> torch.Tensor | None:
@@ -159,14 +144,34 @@ def forget_static_cache_length(model: nn.Module) -> None:
 
 
 def foreign_loop_method(model: Any) -> str | None:
-    """A method that the stock loop calls and ours does not, if someone else has written it."""
-    names = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill", "_sample")
-    return next((n for n in names if not getattr(type(model), n).__module__.startswith("transformers.")), None)
+    """A method of the stock loop that someone else has written. A few of transformers' models have a `generate`."""
+    if type(model).generate is not GenerationMixin.generate:
+        return "generate"
+    return next((name for name in _LOOP_METHODS if not is_stock(getattr(type(model), name))), None)
 
 
-def adapter_state(module: nn.Module) -> str | None:
-    """What decides the output of one of PEFT's layers, beside its weights."""
-    found = vars(module)
-    if "_disable_adapters" not in found:
-        return None
-    return repr([found.get(name) for name in ("_disable_adapters", "_active_adapter", "merged_adapters", "scaling")])
+def is_stock(function: Any) -> bool:
+    """Whether transformers wrote it, and any wrapper around it is its own, PyTorch's or that of `hotlap run`."""
+    while function is not None and module_of(function).startswith(("transformers.", "torch.", "hotlap.")):
+        function = getattr(function, "__wrapped__", None)
+    return function is None
+
+
+def is_adapter(layer: nn.Module) -> bool:
+    return "_disable_adapters" in vars(layer)
+
+
+def is_adapter_class(kind: type) -> bool:
+    return kind.__module__.startswith("peft.")
+
+
+def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
+    """Each with its path, and whether PEFT has added it."""
+    found = [("", model, False)]
+    for path, layer, is_added in found:
+        is_added |= is_adapter(layer)
+        yield path, layer, is_added
+        found += [
+            (f"{path}.{name}".lstrip("."), child, is_added and name != "base_layer")
+            for name, child in layer.named_children()
+        ]

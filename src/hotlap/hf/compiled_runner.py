@@ -30,6 +30,7 @@ class CompiledRunner(ForwardRunner):
         self.by_address = spec.device.type == "cuda"
         self.output: torch.Tensor | None = None  # of all graphs
         if self.by_address:
+            self.turning_lengths = (GRANULE,)
             import hotlap.kernels.gather  # noqa: F401  It registers its operator.
 
     def __call__(self, batch: Batch, cache: KVCache) -> torch.Tensor:
@@ -51,6 +52,7 @@ class CompiledRunner(ForwardRunner):
 
     def read_from(self, model: Any) -> None:
         super().read_from(model)
+        self.positions = compat.positions_of(model.config)
         self.output = None  # The vocabulary may have another size.
 
     def run_rectangle(self, rows: Rows, cache: KVCache, **options: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The `eager` runner: the model's own `forward`, on a batch that is cut into rectangles of similar sequences."""
 
+import math
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -18,11 +19,13 @@ FREE_PADDING = 32  # queries; fewer cost less than one more call of the model
 
 
 class ForwardRunner(ModelRunner):
+    wraps_forward = True
+
     def __init__(self, model: Any, spec: CacheSpec, may_pad: bool) -> None:
         """Without `may_pad`, only sequences of equal lengths share a rectangle."""
         self.forward = PagedForward(model, spec)
         self.may_pad = may_pad
-        self.fixed_rope_length = compat.fixed_rope_length(model.config)
+        self.rope_switch = compat.long_rope_switch(model.config) or math.inf
 
     def __call__(self, batch: Batch, cache: KVCache) -> torch.Tensor:
         spans = batch.spans
@@ -44,6 +47,7 @@ class ForwardRunner(ModelRunner):
 
     def read_from(self, model: Any) -> None:
         self.forward.call.model = model
+        self.rope_switch = compat.long_rope_switch(model.config) or math.inf
 
     def run_rectangle(self, rows: Rows, cache: KVCache, **options: Any) -> torch.Tensor:
         return self.forward(rows, list(zip(cache.keys, cache.values, strict=True)), **options)  # type: ignore[no-any-return]
@@ -51,7 +55,7 @@ class ForwardRunner(ModelRunner):
     def rope_len_to_force(self, spans: list[Span]) -> int | None:
         """Where the rope would pick its frequencies by another length than the spans' own."""
         rope_len = max(span.rope_len for span in spans)
-        return rope_len if rope_len > max(self.fixed_rope_length, *(span.end for span in spans)) else None
+        return rope_len if rope_len > max(self.rope_switch, *(span.end for span in spans)) else None
 
     def _run(self, batch: Batch, cache: KVCache, members: list[int]) -> torch.Tensor:
         spans = [batch.spans[member] for member in members]
@@ -99,7 +103,7 @@ class ForwardRunner(ModelRunner):
     def _kind(self, span: Span) -> tuple[int, ...]:
         """Only spans of one kind can share a rectangle."""
         lengths = () if self.may_pad else (span.start, span.end)
-        return span.rope_len > self.fixed_rope_length, _query_len(span) == 1, *lengths
+        return span.rope_len > self.rope_switch, _query_len(span) == 1, *lengths
 
 
 def _query_len(span: Span) -> int:

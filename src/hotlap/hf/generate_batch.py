@@ -21,7 +21,7 @@ _ARGUMENTS = (
 
 
 class BatchCall:
-    def __init__(self, model: Any, preparer: compat.Preparer, arguments: dict[str, Any]) -> None:
+    def __init__(self, model: Any, defaults: compat.Defaults, arguments: dict[str, Any]) -> None:
         """Raise `Unsupported` for a call that only transformers serves as it would."""
         if asked := [name for name, value in arguments.items() if value and name not in _ARGUMENTS]:
             raise Unsupported(f"the call of generate_batch passes {asked[0]}")
@@ -43,7 +43,7 @@ class BatchCall:
         seed = getattr(batching, "seed", None)
         seeds = None if seed is None else torch.Generator().manual_seed(seed)
         try:
-            reader = RequestReader(model, preparer, None, options, own_config=False)
+            reader = RequestReader(model, defaults, None, options, own_config=False)
             self.requests: list[Request] = [
                 reader.read(
                     {

@@ -66,12 +66,12 @@ class Prompt:
         return rows
 
 
-def screen(preparer: compat.Preparer, arguments: dict[str, Any]) -> Callable[..., Any]:
+def screen(model: Any, defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[..., Any]:
     """Check the options before `generate` has done anything. Return it with its arguments, all but our loop."""
     options = {name: value for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
     if options.get("synced_gpus") is False:
         del options["synced_gpus"]
-    config, others = preparer.resolve(arguments.get("generation_config"), options)
+    config, others = defaults.resolve(arguments.get("generation_config"), options)
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
     if mode == "assisted_generation" and config.prompt_lookup_num_tokens is not None:
         _screen_lookup(config, arguments)
@@ -95,8 +95,8 @@ def screen(preparer: compat.Preparer, arguments: dict[str, Any]) -> Callable[...
         theirs = arguments.get("stopping_criteria") or []
         replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
-        config.stop_strings = None
-    return functools.partial(preparer.generate, config, **forwarded)
+        forwarded["stop_strings"] = None
+    return functools.partial(type(model).generate, model, **forwarded)
 
 
 def _screen_lookup(config: Any, arguments: dict[str, Any]) -> None:

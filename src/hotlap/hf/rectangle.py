@@ -151,4 +151,6 @@ def split_off_filters(processors: list[Any], do_sample: bool, fuse: bool = True)
 
 
 def _is_plain(warper: Any) -> bool:
+    if not compat.is_stock(type(warper).__call__):
+        return False
     return getattr(warper, "filter_value", -math.inf) == -math.inf and getattr(warper, "min_tokens_to_keep", 1) == 1

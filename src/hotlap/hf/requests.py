@@ -69,14 +69,14 @@ class Completion:
 
 class RequestReader:
     def __init__(
-        self, model: Any, preparer: compat.Preparer, tokenizer: Any, options: dict[str, Any], own_config: bool = True
+        self, model: Any, defaults: compat.Defaults, tokenizer: Any, options: dict[str, Any], own_config: bool = True
     ) -> None:
         """Without `own_config`, the `options` say everything, and the model's generation config nothing."""
         self.model = model
         self.tokenizer = tokenizer
         self.vocabulary = model.get_input_embeddings().weight.shape[0]
         self.positions = compat.positions_of(model.config)
-        self.config = preparer.resolve(None, {})[0]
+        self.config = defaults.resolve(None, {})[0]
         for name, neutral in _NOT_SERVED.items():
             if own_config and getattr(self.config, name, None) not in (None, neutral):
                 raise HotlapError(f"hotlap.generate does not serve {name}: set model.generation_config.{name} to None")

@@ -28,12 +28,12 @@ def generate(
     target: Any, tuned: TunedGenerate, requests: object, tokenizer: Any, progress: bool | None, options: dict[str, Any]
 ) -> list[Completion]:
     """`target` is the tuned model, or a PEFT model around it."""
-    read = RequestReader(tuned.owner, tuned.preparer, tokenizer, options).read_all(requests)
+    read = RequestReader(tuned.owner, tuned.defaults, tokenizer, options).read_all(requests)
 
     def prepare(plan: Plan) -> Callable[[], list[Completion]]:
         if compat.adapter_changes_prompts(target):
             raise Unsupported("the adapter works on each call's prompt, as prompt tuning does")
-        _check_rope(tuned.owner.config, read)
+        _check_lengths(plan, read)
         return functools.partial(_batched, tuned, plan, read, progress)
 
     def stock() -> list[Completion]:
@@ -56,8 +56,8 @@ class TunedGenerateBatch(Override):
         arguments = named_arguments(self.signature, args, kwargs)
 
         def prepare(plan: Plan) -> Callable[[], Any]:
-            call = BatchCall(self.owner, self.tuned.preparer, arguments)
-            _check_rope(self.owner.config, call.requests)
+            call = BatchCall(self.owner, self.tuned.defaults, arguments)
+            _check_lengths(plan, call.requests)
             progress = arguments.get("progress_bar", self.signature.parameters["progress_bar"].default)
             return lambda: call.results(_batched(self.tuned, plan, call.requests, bool(progress), call.is_open_ended))
 
@@ -70,12 +70,12 @@ def overrides(tuned: TunedGenerate) -> list[Override]:
     return [tuned, TunedGenerateBatch(tuned)] if is_stock else [tuned]
 
 
-def _check_rope(config: Any, requests: list[Request]) -> None:
-    switch = compat.long_rope_switch(config)
-    if switch is None or compat.restarts_at_switch(config):
-        return
-    if any(one.prompt_len <= switch < one.prompt_len + one.max_new_tokens - 1 for one in requests):
+def _check_lengths(plan: Plan, requests: list[Request]) -> None:
+    config = plan.parts.model.config
+    switch = None if compat.restarts_at_switch(config) else compat.long_rope_switch(config)
+    if switch and any(one.prompt_len <= switch < one.prompt_len + one.max_new_tokens - 1 for one in requests):
         raise Unsupported("a request may reach the long-rope switch, which is served only for Phi")
+    plan.checks.check_up_to(max((one.prompt_len + one.max_new_tokens for one in requests), default=0))
 
 
 def _batched(

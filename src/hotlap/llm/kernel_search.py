@@ -23,6 +23,7 @@ from hotlap.kernels.settings import INTERPRETED, Card, Settings
 from hotlap.layers.attention import Attention
 from hotlap.layers.decoder import DECODE_ROWS, FusedRunner, decode_shape
 from hotlap.models.registry import read_model
+from hotlap.tuning.load import watching_load
 from hotlap.tuning.memo import Memo
 from hotlap.tuning.timing import clock, synchronize
 
@@ -79,9 +80,11 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     memo = _memo(runner, spec)
     for rows in sizes:
         log.info("searching the kernels' settings for batch %d on this card", rows)
-        best = fastest(launch.options(rows), Sample(runner, spec, LAYERS).timer([CONTEXT] * rows))
+        with watching_load(spec.device) as load:
+            best = fastest(launch.options(rows), Sample(runner, spec, LAYERS).timer([CONTEXT] * rows))
         launch.note_search(rows, best)
-        memo.write(memo.read() | {str(rows): {role: _plain(one) for role, one in best.items()}})
+        if not load.was_busy:
+            memo.write(memo.read() | {str(rows): {role: _plain(one) for role, one in best.items()}})
 
 
 class Sample:

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.hf import compat
 from hotlap.layers.quantized import FORMATS, QuantizedLinear
+from hotlap.torch_compat import num_edits
 
 
 def check_format(name: object) -> None:
@@ -31,7 +32,7 @@ class Quantized:
         return self._look() != self.seen
 
     def _look(self) -> object:
-        versions = [weight._version for weight in self.sources if not weight.is_inference()]
+        versions = [num_edits(weight) for weight in self.sources if not weight.is_inference()]
         return versions, torch.stack([_checksum(weight.detach().reshape(-1)) for weight in self.sources]).tolist()
 
     def _twin_of(self, module: Any, kind: str) -> Any:
@@ -40,7 +41,7 @@ class Quantized:
             self.sources.append(module.weight)
             weight = module.weight.T if type(module) is Conv1D else module.weight
             return QuantizedLinear(weight, module.bias, kind)
-        is_adapter = compat.adapter_state(module) is not None
+        is_adapter = compat.is_adapter(module)
         children = {
             name: child if child is None or (is_adapter and name != "base_layer") else self._twin_of(child, kind)
             for name, child in module._modules.items()

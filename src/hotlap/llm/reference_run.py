@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 from transformers import DynamicCache
 
 from hotlap.engine.batch import MAX_TOKENS
@@ -16,6 +17,7 @@ from hotlap.engine.runner import Runners
 from hotlap.engine.sampler import Draw, Sampler
 from hotlap.engine.sequence import Sequence as TokenSequence
 from hotlap.engine.speculation import Drafter
+from hotlap.errors import Unsupported
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
 from hotlap.hf import compat
@@ -74,9 +76,17 @@ def ignores_padding(model: Any) -> bool:
     if forward.takes_positions:
         return not compat.reads_cache_length(model.config)
     ids = random_prompt(model, 7, [0])["input_ids"]
-    plain = forward.span(ids[:, 3:], 0, ids.new_zeros(1), False, None)
-    padded = forward.span(ids, 0, ids.new_full((1,), 3), True, None)
-    return relative_error([padded], [plain]) < (1e-4 if reference_dtype(model.dtype, model.device) is None else 0.03)
+    none, three = ids.new_zeros(1), ids.new_full((1,), 3)
+    plain = forward.span(ids[:, 3:], 0, none, False, None)
+    padded = forward.span(ids, 0, three, True, None)
+    # The engine may also pad a row only after its prompt has been read.
+    cache, padded_cache = DynamicCache(config=model.config), DynamicCache(config=model.config)
+    forward.span(ids[:, 3:-1], 0, none, False, cache)
+    for index, layer in enumerate(cache.layers):
+        padded_cache.update(*(nn.functional.pad(one, (0, 0, 3, 0)) for one in (layer.keys, layer.values)), index)
+    padded_later = forward.span(ids[:, -1:], 6, three, True, padded_cache)
+    allowed = 1e-4 if reference_dtype(model.dtype, model.device) is None else 0.03
+    return relative_error([padded, padded_later], [plain, plain]) < allowed
 
 
 class MakesEngines(Protocol):
@@ -124,12 +134,14 @@ class ReferenceRun:
     reference: torch.Tensor | None  # the same logits in higher precision
 
     @classmethod
-    def take(cls, model: Any, length: int, pads: Sequence[int], steps: int, seed: int = 0) -> "ReferenceRun":
-        inputs = random_prompt(model, length, pads, seed)
+    def take(cls, model: Any, length: int, pads: Sequence[int], steps: int, use_cache: bool = True) -> "ReferenceRun":
+        inputs = random_prompt(model, length, pads)
         options = {"return_dict_in_generate": True, "output_logits": True, "cache_implementation": None}
-        out = _generate(model, inputs, steps, use_cache=True, **options)
+        out = _generate(model, inputs, steps, use_cache=use_cache, **options)
         ids, logits = out.sequences, torch.stack(out.logits, 1)
         del out  # It holds the cache.
+        if logits.isnan().any():
+            raise Unsupported("the stock model's logits hold NaN, so nothing can be verified against them")
         reference = None
         if (dtype := reference_dtype(model.dtype, model.device)) is not None:
             with upcast(wide := detached(model), dtype), torch.no_grad():

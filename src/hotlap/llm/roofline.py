@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from hotlap.engine.kv_cache import CacheSpec
-from hotlap.tuning.timing import read_bandwidth
+from hotlap.tuning.bandwidth import read_bandwidth
 
 
 def weight_bytes(model: Any) -> int:

@@ -30,7 +30,7 @@ class TunedGenerate(Override):
         super().__init__(model, "generate", findings)
         self.plan = plan
         self.signature = inspect.signature(self.original)
-        self.preparer = compat.Preparer(model)
+        self.defaults = compat.Defaults(model)
         self.loop_signature = inspect.signature(functools.partial(self._accept, None, None))  # type: ignore[arg-type]
         self.lock = threading.RLock()
         self.running = False
@@ -95,8 +95,9 @@ class TunedGenerate(Override):
 
     def _prepare(self, arguments: dict[str, Any], plan: Plan) -> Callable[[], Any]:
         # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
-        loop = compat.with_signature(functools.partial(self._accept, plan, arguments), self.loop_signature)
-        return screen(self.preparer, arguments)(custom_generate=loop)  # type: ignore[no-any-return]
+        loop = functools.partial(self._accept, plan, arguments)
+        vars(loop)["__signature__"] = self.loop_signature  # `generate` would work it out three times.
+        return screen(self.owner, self.defaults, arguments)(custom_generate=loop)  # type: ignore[no-any-return]
 
     def _accept(
         self,
@@ -128,7 +129,10 @@ class TunedGenerate(Override):
             if NO_DRAFTS not in self.findings.notes:
                 self.findings.notes.append(NO_DRAFTS)
         if drafter:
-            plan.verify_drafts(1 + drafter.num_drafts)
+            plan.checks.check_drafts(1 + drafter.num_drafts)
+        if not config.use_cache:
+            plan.checks.check_without_cache()
+        plan.checks.check_up_to(prompt.end + prompt.new_tokens)
         cache = compat.cache_in(prepared) if wants_cache else None
         observers = Observers(
             streamer=arguments.get("streamer"),

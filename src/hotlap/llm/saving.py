@@ -3,6 +3,7 @@
 from typing import Any
 
 from hotlap.errors import HotlapError, Unsupported, describe
+from hotlap.guard.digest import settings_digest
 from hotlap.llm.routing import TunedGenerate
 from hotlap.llm.tune import build_unverified, tune_language_model
 from hotlap.llm.tuning_cache import config_digest
@@ -22,6 +23,7 @@ def dump(tuned: TunedGenerate) -> dict[str, Any]:
         "prefill": plan.backends[0].name,
         "winner": plan.backends[1].name,
         "config": config_digest(tuned.owner),
+        "settings": plan.settings,
     }
 
 
@@ -31,6 +33,8 @@ def restore(model: Any, data: dict[str, Any], findings: Findings, changes: str) 
         return TunedGenerate(model, findings, data["no_plan"])
     if not changes and data["config"] != config_digest(model):
         changes = "the model's config differs"
+    if not changes and data.get("settings") != settings_digest(model):  # A file may lack it.
+        changes = "the model's code or settings may differ"
     cache, sizes, winner = data["cache"], data["batch_sizes"], data["winner"]
     quantize, prefill = data.get("quantize"), data.get("prefill", "eager")  # A file may lack these two.
     if not changes:

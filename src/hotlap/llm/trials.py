@@ -12,9 +12,11 @@ from hotlap.engine.sequence import Span
 from hotlap.hf.compat import positions_of
 from hotlap.hf.options import Prompt
 from hotlap.llm.backends import Eager
-from hotlap.llm.plan import Parts, Plan
+from hotlap.llm.parts import Parts
+from hotlap.llm.plan import Plan
 from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun, forced, random_prompt
 from hotlap.llm.roofline import fastest_step, weight_bytes
+from hotlap.tuning.bandwidth import bandwidth_of
 from hotlap.tuning.search import Case, Trial
 from hotlap.tuning.strategy import Strategy
 from hotlap.tuning.throughput import batch_sizes_to_try
@@ -42,7 +44,9 @@ class Trials:
 
     def decode(self, prefill: ModelRunner) -> Trial:
         batch, length = self.prompt.inputs.shape
-        fastest = fastest_step(self.parts.for_decode.model, self.parts.spec, batch, length)
+        fastest = None  # A bandwidth that others had a share of is no limit.
+        if not bandwidth_of(self.model.device).was_busy:
+            fastest = fastest_step(self.parts.for_decode.model, self.parts.spec, batch, length)
         cases = self._cases(DECODE, functools.partial(Runners, prefill))
         return Trial(cases, RepeatableStep(self.parts, prefill, batch), self.model.device, fastest)
 

@@ -15,8 +15,9 @@ from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.graphs.graph import Graph
 from hotlap.llm import tuning_cache
 from hotlap.llm.backends import Eager, LanguageBackend, Source, step_backends
-from hotlap.llm.condition import examine
-from hotlap.llm.plan import Parts, Plan, Winner
+from hotlap.llm.obstacles import check_model
+from hotlap.llm.parts import Parts
+from hotlap.llm.plan import Plan, Winner
 from hotlap.llm.quantize import check_format
 from hotlap.llm.reference_run import forced, record_graphs
 from hotlap.llm.routing import TunedGenerate
@@ -63,11 +64,10 @@ def tune_language_model(
     plan: Plan | str
     try:
         with _tuning_mode(model, findings.notes):
-            examine(model)
+            check_model(model)
             with _stock_must_work():
                 parts = Parts(model, cache, quantize, batch_sizes or BATCH_SIZES)
-            plan = _plan(parts, findings, batch_sizes, candidates, strategy)
-            plan.warm_up()
+            plan = _warmed_up(parts, findings, batch_sizes, candidates, strategy)
     except Unsupported as reason:
         if strategy.backend is not None:
             raise HotlapError(f"backend {strategy.backend!r} cannot run this model: {reason}") from None
@@ -85,7 +85,7 @@ def build_unverified(
 ) -> Plan:
     """The plan of an earlier search on this model and machine, warmed up."""
     with _tuning_mode(model, []):
-        examine(model)
+        check_model(model)
         parts = Parts(model, cache, quantize, batch_sizes)
         first, second = (step_backends([name])[-1] for name in (prefill, step))
         plan = Plan(
@@ -115,6 +115,30 @@ def _stock_must_work() -> Iterator[None]:
         raise Unsupported(f"the stock model failed while it was recorded ({describe(error)})") from error
 
 
+def _warmed_up(
+    parts: Parts,
+    findings: Findings,
+    asked_sizes: Sequence[int] | None,
+    backends: list[LanguageBackend],
+    strategy: Strategy,
+) -> Plan:
+    """A winner may still fail while it is warmed up. Then the search is made again without it."""
+    plan = _plan(parts, findings, asked_sizes, backends, strategy)
+    try:
+        plan.warm_up()
+    except Exception as error:
+        names = {backend.name for backend in plan.backends} - {"eager"}
+        if not names or strategy.backend is not None:
+            raise Unsupported(f"the winner failed while it was warmed up ({describe(error)})") from error
+        findings.notes.append(f"{' and '.join(sorted(names))} won, but failed while warming up ({describe(error)}).")
+        findings.choices.clear()
+        parts.executor.drop_graphs()
+        parts.executor.end_call(free_cache=True)
+        others = [backend for backend in backends if backend.name not in names]
+        return _warmed_up(parts, findings, asked_sizes, others, strategy)
+    return plan
+
+
 def _plan(
     parts: Parts,
     findings: Findings,
@@ -125,7 +149,7 @@ def _plan(
     log.info("recording the stock generate()")
     with _stock_must_work():
         trials = Trials(parts)
-    findings.notes += trials.notes()
+    findings.notes += [note for note in trials.notes() if note not in findings.notes]
     findings.quantization = trials.quantization()
     if not strategy.out_of_time:
         for backend in backends:

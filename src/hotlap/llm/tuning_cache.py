@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hotlap.llm.backends import LanguageBackend
-from hotlap.llm.plan import Parts
+from hotlap.llm.parts import Parts
 from hotlap.tuning import saved
 from hotlap.tuning.memo import Memo
 from hotlap.tuning.report import Choice
@@ -32,7 +32,8 @@ def memo_for(
 
 def remember(memo: Memo, choices: list[Choice]) -> None:
     graphs = [choice.to_dict() for choice in choices]
-    if _fused_won(choices) and (graphs[1]["speedup"] or 0) >= CLEAR_WIN:
+    is_trusted = _fused_won(choices) and not any(choice.busy for choice in choices)
+    if is_trusted and (graphs[1]["speedup"] or 0) >= CLEAR_WIN:
         memo.write({"graphs": graphs})
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from hotlap.errors import Unsupported
+from hotlap.guard.reach import Reach
 from hotlap.kernels.embed import Rope
 from hotlap.kernels.linear import Projection
 from hotlap.kernels.norm import Norm
@@ -25,6 +26,8 @@ FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 def decoder(model: Any, prefix: str, read_layer: Callable[[int, Any], list[Layer]]) -> Decoder:
     """Of a model whose classes' names start with `prefix`."""
     _check_modules(model, prefix)
+    if foreign := Reach(model).foreign:
+        raise Unsupported(f"it does not know the code at {next(iter(foreign))}")
     body = model.model
     if not getattr(model.config, "is_causal", True) or body.embed_tokens.max_norm is not None:
         raise Unsupported("the model's attention is not causal, or its embedding is renormalised")
