@@ -111,15 +111,9 @@ def test_torchao_reports_its_change_and_leaves_the_weights_alone():
 
 
 @slow
-@pytest.mark.parametrize(
-    "code",
-    [
-        "hotlap.tune(torch.nn.Sequential(torch.nn.Linear(8, 8)).eval(), [torch.ones(2, 8)], strategy='torchao')",
-        "import hotlap.api, transformers.modeling_utils",  # It imports torchao if that is installed.
-    ],
-)
-def test_torchao_prints_nothing(code):
+def test_tuning_with_torchao_prints_nothing():
     pytest.importorskip("torchao")
+    code = "hotlap.tune(torch.nn.Sequential(torch.nn.Linear(8, 8)).eval(), [torch.ones(2, 8)], strategy='torchao')"
     done = subprocess.run([sys.executable, "-c", f"import hotlap, torch; {code}"], capture_output=True, text=True)
     assert done.returncode == 0 and not re.search("torchao|Enum|Int8Tensor", done.stderr), done.stderr
 

@@ -246,3 +246,17 @@ def test_weights_that_are_untied_are_noticed():
     model[1].weight = nn.Parameter(torch.eye(8))
     assert torch.equal(model(X), model[0](X))
     assert calls(model) == (1, 1) and "tied has changed" in reasons(model)
+
+
+def test_a_hook_on_a_layer_in_a_plain_list_is_noticed():
+    class Listed(Net):
+        def forward(self, x):
+            return self.extra[0](x)
+
+    model = Listed()
+    model.extra = [nn.Linear(8, 8)]
+    frozen(model, [X])
+    before = model(X)
+    model.extra[0].register_forward_hook(lambda _, __, y: -y)
+    assert torch.equal(model(X), -before)
+    assert calls(model) == (1, 1) and "forward hook" in reasons(model)

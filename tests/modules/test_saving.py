@@ -224,6 +224,20 @@ def with_decorator(limit):
     return type("Own", (Limited,), {"forward": forward})()
 
 
+def with_object(limit):
+    model = type("Own", (Limited,), {"forward": lambda self, x: x.clamp(max=max(self.options.limits))})()
+    model.options = type("Options", (), {})()
+    model.options.limits = {limit}
+    model.options.unread = os.urandom(8)
+    return model
+
+
+def with_listed_layer(limit):
+    model = Limited()
+    model.tables.append(nn.Sequential(nn.Hardtanh(0, limit)))
+    return model
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -231,6 +245,8 @@ def with_decorator(limit):
         lambda limit: with_config(make_dataclass("Config", ["limit"], slots=True)(limit)),
         with_class_attribute,
         with_decorator,
+        with_object,
+        with_listed_layer,
     ],
 )
 def test_settings_outside_an_instances_dict_are_in_the_digest(make):

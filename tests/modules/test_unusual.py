@@ -84,6 +84,15 @@ def test_an_id_out_of_range_raises(backend):
     assert "has a value under 0" in reasons(model) and "has a value over 199" in reasons(model)
 
 
+def test_an_index_that_the_model_works_out_may_not_be_negative_either():
+    model = Computes(lambda self, x, start: self.table(x - start), table=nn.Embedding(20, 2))
+    model, stock = tuned_and_stock(model, [(IDS + 8, IDS)], "onnxruntime")
+    assert_close(model(IDS + 1, IDS), stock(IDS + 1, IDS))
+    with pytest.raises(IndexError):
+        model(IDS - 1, IDS)
+    assert calls(model) == (1, 1)
+
+
 def test_each_column_of_categories_keeps_its_own_range():
     tables = nn.ModuleList([nn.Embedding(10, 2), nn.Embedding(50, 2)])
     model = Computes(lambda self, x: self.tables[0](x[:, 0]) + self.tables[1](x[:, 1]), tables=tables)
@@ -119,6 +128,7 @@ def test_a_trace_that_bakes_a_samples_value_in_is_refused(monkeypatch):
     [
         (lambda x: x.abs().max() > 50, X * 100, "has a value"),
         (lambda x: (x == 0).all(-1).any(), X * torch.tensor([[1], [0]]), "row of zeros"),
+        (lambda x: (x[:, 0] == x[:, 1]).any(), with_one(X, X[0, 0]), "equal values"),
         (lambda x: (x == 0).any(), with_one(X, 0), "holds a zero"),
     ],
 )

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from hotlap.guard.attributes import PLAIN, Config, attributes_of, holds_settings, layer_classes
+from hotlap.guard.attributes import PLAIN, Config, attributes_of, holds_settings, is_users_object, layer_classes
 from hotlap.guard.origin import USERS, package_of
 from hotlap.guard.reach import Reach
 
@@ -34,7 +34,9 @@ NO_EFFECT = frozenset(
 
 
 def settings_digest(module: nn.Module) -> str:
-    describer, parts = _Describer(), []
+    reach = Reach(module)
+    describer = _Describer(set(module.modules()), reach.names)
+    parts = []
     for path, layer in module.named_modules():
         settings = {name: value for name, value in attributes_of(layer) if not _is_weight(layer, name, value)}
         parts.append(f"{path} {type(layer).__name__} {describer.fields(settings)}")
@@ -43,7 +45,7 @@ def settings_digest(module: nn.Module) -> str:
     while reached := [member for member in left if member[0] in describer.names]:
         left = [member for member in left if member[0] not in describer.names]
         parts.append(describer.text(tuple(reached)))
-    for label, patch in sorted(Reach(module).patches.items()):
+    for label, patch in sorted(reach.patches.items()):
         parts.append(f"{label} {describer.text(getattr(patch, '__code__', None))} {describer.text(patch)}")
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -79,7 +81,10 @@ def _with_members(scope: dict[str, Any], names: list[str]) -> dict[str, Any]:
 
 
 class _Describer:
-    def __init__(self) -> None:
+    def __init__(self, layers: set[nn.Module], read: set[str]) -> None:
+        """`layers` are described by the caller. `read` has the attributes that the model's code may read."""
+        self.layers = layers
+        self.read = read
         self.seen: dict[int, tuple[Any, int]] = {}  # Each value is held, so that no other object can get its id.
         self.names = {"forward", "__call__", "__getattr__", "__getitem__"}  # and all that the code so far mentions
 
@@ -115,6 +120,11 @@ class _Describer:
             return self.text((value.co_code, value.co_names, value.co_consts))
         if holds_settings(name, value):
             return self.fields(Config(value).settings(), package)
+        if isinstance(value, nn.Module) and value not in self.layers:  # It is held in a container, or is global.
+            return _name_of(value) + self.fields(dict(attributes_of(value)) | value._modules, package)
+        if is_users_object(value):
+            read = {name: item for name, item in Config(value).settings().items() if name in self.read}
+            return _name_of(value) + self.fields(read, package)
         return _name_of(value)
 
     def _function(self, function: Any, package: str | None) -> str:

@@ -13,9 +13,9 @@ def guard_of(module: nn.Module) -> Guard:
     guard = Guard(module)  # It comes first, so that it notices what another thread does during the checks.
     if has_global_hooks():
         raise Unsupported("forward hooks are registered for all modules")
-    for path, layer in module.named_modules():
-        if layer.training:
-            raise Unsupported("the model is in training mode: call model.eval()")
+    if any(layer.training for layer in module.modules()):
+        raise Unsupported("the model is in training mode: call model.eval()")
+    for path, layer in guard.layers.items():
         if is_replaced(layer, "forward"):
             raise Unsupported(f"the forward of {path or 'the model'} was replaced, as happens with offloading")
         if path and (hook := user_hook(layer)):  # The module's own hooks run around its forward, tuned or not.

@@ -29,6 +29,7 @@ _BY_TENSOR: dict[str, tuple[str, Callable[[torch.Tensor, Any], torch.Tensor]]] =
     "above column": ("has a value over its column's highest", lambda t, highest: t > t.new_tensor(highest)),
     "zero": ("holds a zero", lambda t, _: t == 0),
     "zero row": ("has a row of zeros", lambda t, _: (t == 0).all(-1)),
+    "tie": ("has equal values in a row", lambda t, _: t.sort(-1).values.diff(dim=-1) == 0),
     "row on": ("is a mask with a row that is all on", lambda t, bound: (t > bound).all(-1)),
     "row off": ("is a mask with a row that is all off", lambda t, bound: (t <= bound).all(-1)),
     "on then off": ("is a mask that goes from on to off", lambda t, bound: _steps(t, bound) < 0),

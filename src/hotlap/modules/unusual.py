@@ -117,6 +117,9 @@ def _numbers(one: Input) -> Iterator[Variant]:
     yield Variant("a row of zeros", row, [one.rule("zero row")])
     if not one.has_zero:
         yield Variant("a zero", one.with_one(0), [one.rule("zero")])
+    if sample.dim() and sample.shape[-1] > 1:  # Sorting may put equal values in any order.
+        pairs = torch.arange(sample.shape[-1], device=sample.device) // 2 * 2
+        yield Variant("equal values", base.index_select(-1, pairs), [one.rule("tie")])
 
 
 def _nan(one: Input) -> Variant:
