@@ -2,6 +2,8 @@
 
 Usage: python benchmarks/any_model.py [resnet] [bert] [--backends NAME ...] [--dtype float16]
 
+Without a GPU it measures only the routing, in float32 and for the last of the backends.
+
 The models have the real architectures and random weights. They are tuned at the same time, in a process each, and
 then timed one after the other. A time is the median latency of a call after which the device is waited for, and the
 contenders take turns.
@@ -23,12 +25,12 @@ from transformers import BertConfig, BertModel, ResNetConfig, ResNetForImageClas
 
 import hotlap
 from hotlap.graphs.calls import unflatten
-from hotlap.tuning.timing import clock
+from hotlap.tuning.timing import clock, synchronize
 
 BATCH_SIZES = (1, 32)
 TOKENS = 128
 ROUNDS, CALLS = 20, 15
-DEVICE = torch.device("cuda")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def inputs_for(name: str, batch: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
@@ -95,27 +97,64 @@ def measure(name: str, dtype: torch.dtype, backends: list[str], all_built: Any, 
 
 def measure_routing(name: str, tuned: Any, inputs: dict[str, torch.Tensor]) -> None:
     """What a tuned call takes beyond its winner called directly, with the winner routed as each kind of runner is."""
-    (route,) = tuned.forward.routes.values()
+    router = tuned.forward
+    (route,) = router.routes.values()
     if route.runner is None:
         print(f"{name}: eager won, so there is no routing to measure", flush=True)
         return
-    kinds = {"behind a CUDA graph": (route.replay, False)} if route.replay else {}
-    kinds |= {"on the model's weights": (None, False), "on a copy of the weights": (None, True)}
-    tensors, watch = list(inputs.values()), tuned.forward.watch
-    calls = {"routed": lambda: tuned.forward(**inputs), "bare": lambda: route.runner(*tensors)}
-    for kind, (replay, copies_weights) in kinds.items():
-        route.replay, route.copies_weights = replay, copies_weights
-        took = latencies(calls, 2 * ROUNDS)
-        print(f"{name} routing, {kind}: adds {(took['routed'] - took['bare']) * 1e6:.1f} us", flush=True)
-    outputs = route.runner(*tensors)
+    tensors = list(inputs.values())
+    runner = route.runner
+    outputs = runner(*tensors)
+    if route.replay:
+        took = latencies({"routed": lambda: router(**inputs), "bare": lambda: runner(*tensors)}, 2 * ROUNDS)
+        print(f"{name} routing, behind a CUDA graph: {(took['routed'] - took['bare']) * 1e6:.0f} us", flush=True)
+    route.replay = None
+    for kind, copies_weights in {"on the model's weights": False, "on a copy of the weights": True}.items():
+        route.copies_weights = copies_weights
+        route.runner = lambda *_: outputs
+        warm, _ = routing_times(router, route, inputs)
+        route.runner = runner
+        real, call = routing_times(router, route, inputs)
+        cells = f"{warm * 1e6:.0f} us alone, {real * 1e6:.0f} us around a call of {call * 1e3:.1f} ms"
+        print(f"{name} routing, {kind}: {cells}", flush=True)
     parts = {
-        "the look at the model": watch.sees_no_change,
-        "of which its dicts": watch.dicts_are_unchanged,
-        "the look at the weights' values": watch.values,
-        "building the result": lambda: unflatten(route.outputs, iter(outputs)),
+        "the guard": router.guard.holds,
+        "of which the code": router.guard.code.holds,
+        "the weights' values": router.values.read,
+        "the screen": lambda: route.screen.objection(tensors),
+        "building the result": lambda: unflatten(route.flat.outputs, iter(outputs)),
     }
-    cells = (f"{part} {clock(call, torch.device('cpu'), 1000) * 1e6:.1f} us" for part, call in parts.items())
-    print(f"{name} on the host: {', '.join(cells)}", flush=True)
+    cells = ", ".join(f"{part} {clock(call, DEVICE, 1000) * 1e6:.0f} us" for part, call in parts.items())
+    print(f"{name} routing alone, by part: {cells}", flush=True)
+
+
+def routing_times(router: Any, route: Any, inputs: dict[str, torch.Tensor]) -> tuple[float, float]:
+    """The median seconds that a call spends outside its runner, and inside it."""
+    runner = route.runner
+    inside = []
+
+    def timed_runner(*tensors: torch.Tensor) -> Any:
+        start = time.perf_counter()
+        outputs = runner(*tensors)
+        inside.append(time.perf_counter() - start)
+        return outputs
+
+    route.runner = timed_runner
+    whole = []
+    for _ in range(4 * CALLS):
+        synchronize(DEVICE)
+        start = time.perf_counter()
+        router(**inputs)
+        whole.append(time.perf_counter() - start)
+    route.runner = runner
+    outside = [seconds - part for seconds, part in zip(whole, inside, strict=True)]
+    return statistics.median(outside), statistics.median(inside)
+
+
+@torch.no_grad()
+def measure_on_cpu(name: str, backend: str) -> None:
+    inputs = inputs_for(name, 1, torch.float32)
+    measure_routing(name, hotlap.tune(build(name, torch.float32), [inputs], strategy=backend), inputs)
 
 
 def main() -> None:
@@ -124,8 +163,12 @@ def main() -> None:
     parser.add_argument("--backends", nargs="+", default=["cuda_graph", "inductor"])
     parser.add_argument("--dtype", default="float16", choices=["float16", "bfloat16", "float32"])
     options = parser.parse_args()
-    if set(options.models) - {"resnet", "bert"} or not torch.cuda.is_available():
-        parser.error("it needs an NVIDIA GPU, and knows the models resnet and bert")
+    if set(options.models) - {"resnet", "bert"}:
+        parser.error("it knows the models resnet and bert")
+    if DEVICE.type == "cpu":
+        for name in options.models:
+            measure_on_cpu(name, options.backends[-1])
+        return
     dtype, spawn, start = getattr(torch, options.dtype), multiprocessing.get_context("spawn"), time.perf_counter()
     shared = (spawn.Barrier(len(options.models)), spawn.Lock())
     jobs = [(measure, (name, dtype, options.backends, *shared)) for name in options.models]
