@@ -179,6 +179,17 @@ def test_a_replaced_warper_is_not_fused_away(monkeypatch):
     assert (ids[3:], calls(model)) == ([ids[0]] * 2, (1, 0))
 
 
+def test_a_mode_that_replaces_functions_sees_the_stock_code():
+    class WithoutSilu(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return args[0] if function is nn.functional.silu else function(*args, **kwargs or {})
+
+    model, twin = hotlap.tune(tiny(), backends=["eager"]), tiny()
+    with WithoutSilu():
+        agree(model, twin)
+    assert calls(model) == (0, 1) and "transformed" in reasons(model)
+
+
 def test_what_cannot_change_the_results_costs_no_rebuild(tmp_path):
     model = hotlap.tune(tiny(), backends=["eager"])
     runners = model.generate.plan.runners

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
@@ -44,13 +45,31 @@ Size = int | torch.SymInt
 
 def compile_by_layer(module: nn.Module) -> Runner:
     """Only sizes that are marked are dynamic. Mark a batch of 1 too, with `maybe_mark_dynamic`, to save a trace."""
-    compiled = compile_forward(module, _by_layer, dynamic=False)
+    one_is_dynamic = ONE_CAN_BE_DYNAMIC
+
+    def compiler(traced: fx.GraphModule, inputs: list[Any]) -> Any:
+        nonlocal one_is_dynamic
+        if one_is_dynamic and any(node.meta.get("unbacked_bindings") for node in traced.graph.nodes):
+            one_is_dynamic = False
+            raise _TraceAgain
+        return _by_layer(traced, inputs)
+
+    compiled = compile_forward(module, compiler, dynamic=False)
 
     def run(*args: object, **kwargs: object) -> Any:
-        with _one_is_dynamic(ONE_CAN_BE_DYNAMIC):
-            return compiled(*args, **kwargs)
+        try:
+            with _one_is_dynamic(one_is_dynamic):
+                return compiled(*args, **kwargs)
+        except BackendCompilerFailed as failure:
+            if not isinstance(failure.inner_exception, _TraceAgain):
+                raise
+        return run(*args, **kwargs)
 
     return run
+
+
+class _TraceAgain(Exception):
+    """While a size may be 1, a slice that ends at it gets a size that is unknown, which Inductor may not compile."""
 
 
 def _one_is_dynamic(enabled: bool) -> Any:

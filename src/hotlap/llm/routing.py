@@ -17,6 +17,7 @@ from hotlap.hf.caches import copy_in, copy_out
 from hotlap.hf.options import CALLBACKS, check_tokens, length_limit, read_lookup, read_prompt, read_rope_switch, screen
 from hotlap.hf.rectangle import Observers, RectangleSampler
 from hotlap.llm.plan import Plan
+from hotlap.torch_compat import is_intercepted
 from hotlap.tuning.attach import Override, this_thread
 from hotlap.tuning.report import Findings
 
@@ -67,6 +68,8 @@ class TunedGenerate(Override):
             raise Unsupported(plan)
         if torch.is_autocast_enabled(self.owner.device.type):
             raise Unsupported("autocast is on")
+        if is_intercepted():
+            raise Unsupported("the call is being traced or transformed")
         while True:  # The call in front may have a callback that is waiting for this one.
             before = self.findings.tuned_calls, plan.parts.executor.num_steps
             if self.lock.acquire(timeout=STALL_SECONDS):
