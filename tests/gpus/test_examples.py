@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 # Every command is run, unless it matches one of these.
 NOT_RUN = {
     r"--executor slurm": "needs a Slurm cluster",
-    r"\bcompute-sanitizer |^python benchmarks/": "measures a real GPU",
+    r"\bcompute-sanitizer |\bpython benchmarks/": "measures real models or a real GPU",
+    r"--workload ": "a whole workload takes many minutes on a CPU; tests/bench/test_workloads.py runs short ones",
     r"-m venv |\bpip install |\bpytest ": "installs hotlap or starts these tests, as .ci/run does",
 }
 CLASSIFY = """

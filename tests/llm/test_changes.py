@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -198,8 +200,38 @@ def test_what_cannot_change_the_results_costs_no_rebuild(tmp_path):
     model.config.use_cache = False
     model.generation_config.max_new_tokens = 2
     model.global_step = 7
+    model.config.pad_token_id = 3
+    model.gradient_checkpointing_enable()
+    model.gradient_checkpointing_disable()
+    model.disable_input_require_grads()
     model.train().requires_grad_(False).eval().generate(**prompts(3))
     assert calls(model) == (1, 0) and model.generate.plan.runners is runners
+
+
+def test_a_model_that_counts_its_calls_is_left_to_stock():
+    class Counting(llama.LlamaMLP):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    model = tiny()
+    first(model).mlp.__class__ = Counting
+    hotlap.tune(model, backends=["eager"])
+    for _ in range(3):
+        before = first(model).mlp.calls
+        model.generate(**prompts(3), max_new_tokens=4)
+    assert first(model).mlp.calls == before + 4 and "changes model.layers.0.mlp.calls" in reasons(model)
+
+
+def test_a_layer_that_was_replaced_is_freed():
+    model = hotlap.tune(tiny(), backends=["eager"])
+    old = weakref.ref(first(model).mlp.up_proj.weight)
+    first(model).mlp.up_proj = Halved(48, 72, device=DEVICE).eval()
+    model.generate(**prompts(3), max_new_tokens=1)
+    gc.collect()
+    assert old() is None and calls(model) == (0, 1)
 
 
 def test_a_loaded_choice_is_verified_against_code_that_was_replaced_since(tmp_path, monkeypatch):

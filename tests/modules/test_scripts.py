@@ -119,7 +119,9 @@ raise SystemExit(7)
 
 @pytest.mark.slow
 def test_run_with_the_default_backends_in_new_processes(hotlap):
-    command = [sys.executable, "-m", "hotlap", "run", "--report", "report.json", "infer.py", "x", "2", "2"]
+    # Other tests are running beside it, and a result from a busy device is not kept.
+    main = "import hotlap.cli, hotlap.tuning.load as load; load.is_busy = lambda device: False; hotlap.cli.main()"
+    command = [sys.executable, "-c", main, "run", "--report", "report.json", "infer.py", "x", "2", "2"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [EXAMPLES.parent, EXAMPLES.parent / "src"]))}
     first, second = (subprocess.run(command, capture_output=True, text=True, env=environment) for _ in range(2))
     assert first.stdout == second.stdout != "" and "tuning Net" in first.stderr and "tuning Net" not in second.stderr

@@ -60,7 +60,7 @@ class Guard:
         self.settings["the default dtype"] = torch.get_default_dtype()
         if any(weight.is_cuda for weight in self.weights):
             self._readers += [matmul_precision, convolution_precision]
-            self.settings["the TF32 setting"] = matmul_precision(), convolution_precision()
+            self.settings["the TF32 setting"] = matmul_precision() == "tf32", convolution_precision() == "tf32"
         self.addresses = list(map(torch.Tensor.data_ptr, self.weights))
         self._empty = [each for each in self._dicts if not each]
         self._filled = [each for each in self._dicts if each]

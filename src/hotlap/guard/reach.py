@@ -50,6 +50,8 @@ class Reach:
         self._add_layers(module, "")
         while self._due:
             self._due.pop()()
+        self._seen.clear()  # It would keep layers alive that have been replaced.
+        self._waiting.clear()
         self._readers = [slot.read for slot in self.slots.values()]
         self._values = [slot.value for slot in self.slots.values()]
         self._codes = list(map(_code_of, self.functions))

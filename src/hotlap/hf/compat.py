@@ -67,8 +67,8 @@ def changes_by_itself(layer: nn.Module, name: str) -> bool:
     """Whether transformers may give this attribute a new value in any call."""
     kinds = str(vars(layer).get("rope_type", ""))
     if ("longrope" in kinds or "dynamic" in kinds) and name.endswith(("inv_freq", "max_seq_len_cached")):
-        return not name.endswith(("original_inv_freq", "long_inv_freq"))
-    return name in ("generation_config", "rope_deltas", "_cache", "_previous_max_cache_length")
+        return not name.endswith("original_inv_freq")
+    return name in ("rope_deltas", "_cache", "_previous_max_cache_length")
 
 
 def adapter_changes_prompts(model: Any) -> bool:

@@ -9,10 +9,12 @@ from hotlap.hf import compat
 
 # `generate` reads them at each call, or `save_pretrained` writes them.
 _IDLE_CONFIG = NO_EFFECT | {"architectures", "dtype", "use_cache"}
+# The first is read at each call, and the others only in training mode.
+_IDLE_ATTRIBUTES = ("generation_config", "gradient_checkpointing", "_gradient_checkpointing_func")
 
 
 def guard_of(model: Any) -> Guard:
-    return Guard(model, compat.changes_by_itself)
+    return Guard(model, lambda layer, name: name in _IDLE_ATTRIBUTES or compat.changes_by_itself(layer, name))
 
 
 def changes(now: Guard, earlier: Guard) -> list[str]:
@@ -45,7 +47,7 @@ def reasons_to_tune_again(now: Guard, verified: Guard) -> Iterator[str]:
 def _has_effect(path: str, guard: Guard) -> bool:
     holder, _, name = path.rpartition(".")
     if holder.endswith("config"):
-        return name not in _IDLE_CONFIG
+        return name in guard.code.names if name.endswith("_token_id") else name not in _IDLE_CONFIG
     # Trainers leave notes on the model itself.
     is_on_model = not holder and name.isidentifier() and not isinstance(guard.settings.get(path), Layer)
     return not is_on_model or name in guard.code.names

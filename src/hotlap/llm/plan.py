@@ -38,6 +38,7 @@ class Plan:
         self.built = True  # whether they still are
         self.format = parts.model.dtype, parts.model.device
         self.refusal: Refusal | None = None
+        self.own_state: str | None = None  # a setting that the model's own code keeps changing
         self.checks = LateChecks(parts, self.runners, bool(self.guard.code.foreign))
         self.settings = settings_digest(parts.model)  # as they were searched with, for a saved file
         # Such a runner takes the weights as they are at each call, so it outlasts a change, and is not compiled again.
@@ -58,6 +59,8 @@ class Plan:
         """Raise `Unsupported` if the model is no longer one that the winners can run."""
         model, quantized = self.parts.model, self.parts.quantized
         check_loop(model)
+        if self.own_state:
+            raise Unsupported(f"the model changes {self.own_state} in each call")
         is_current = self.built and not (quantized and quantized.is_stale)
         if is_current and self.guard.holds():
             return
@@ -74,17 +77,17 @@ class Plan:
     def _rebuild(self, now: Guard, changed: list[str]) -> None:
         self._let_go()
         if self.refusal and _is_alike(now, self.refusal.guard):
+            self.refusal = self.refusal._replace(guard=now)
             raise Unsupported(self.refusal.reason)
         try:
             if reason := next(reasons_to_tune_again(now, self.guard), None):
                 raise Unsupported(reason)
             with unless_out_of_memory():
                 self._build(now, changed)
-        except ShortOfMemory:
-            self._let_go()
-            raise
         except Exception as error:
             self._let_go()
+            if self.own_state or isinstance(error, ShortOfMemory):
+                raise
             self.refusal = Refusal(
                 now, f"the winner cannot run the model as it is now ({describe(error)}): call hotlap.tune again"
             )
@@ -118,8 +121,14 @@ class Plan:
         if verifies:
             checks = LateChecks(parts, runners, bool(now.code.foreign))
             checks.check_changed_model()
+            if changed_again := changes(guard_of(model), now):
+                self.own_state = changed_again[0]
+                raise Unsupported(f"the model changes {self.own_state} in each call")
             self.checks = checks
         self.runners = self.checks.runners = runners
+        if verifies:
+            with inference(model.device):
+                self.warm_up()
         self.guard = now
         self.refusal = None
         self.built = True

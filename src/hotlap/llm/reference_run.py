@@ -134,8 +134,10 @@ class ReferenceRun:
     reference: torch.Tensor | None  # the same logits in higher precision
 
     @classmethod
-    def take(cls, model: Any, length: int, pads: Sequence[int], steps: int, use_cache: bool = True) -> "ReferenceRun":
-        inputs = random_prompt(model, length, pads)
+    def take(
+        cls, model: Any, length: int, pads: Sequence[int], steps: int, seed: int = 0, use_cache: bool = True
+    ) -> "ReferenceRun":
+        inputs = random_prompt(model, length, pads, seed)
         options = {"return_dict_in_generate": True, "output_logits": True, "cache_implementation": None}
         out = _generate(model, inputs, steps, use_cache=use_cache, **options)
         ids, logits = out.sequences, torch.stack(out.logits, 1)

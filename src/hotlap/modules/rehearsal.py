@@ -15,7 +15,7 @@ class Rehearsal(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if operation.namespace not in ("aten", "prims", "prim"):
+        if operation.namespace not in ("aten", "prims", "prim", "profiler"):
             raise IndexError(f"{operation} may not check its arguments")
         checks_values = operation.__name__.startswith(_CHECKS_VALUES)
         if checks_values or _INDEX_ARGUMENTS.intersection(argument_names(operation)):

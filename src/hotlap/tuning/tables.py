@@ -137,5 +137,5 @@ def _verdict(graph: dict[str, Any]) -> str:
         parts.append(f"{graph['share_of_limit']:.0%} of the bandwidth limit")
     if graph["batch_size"]:
         parts.append(f"with the most throughput at batch {graph['batch_size']}")
-    remarks = [graph["remark"], graph["busy"] and "the device was busy, so the timings may be off"]
+    remarks = [graph["remark"], graph.get("busy") and "the device was busy, so the timings may be off"]
     return ", ".join(parts) + "".join(f" ({remark})" for remark in remarks if remark)
