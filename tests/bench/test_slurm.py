@@ -40,6 +40,7 @@ SlurmctldPidFile={home}/controller.pid
 SlurmdPidFile={home}/node.pid
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=4 RealMemory=1000 Gres=gpu:2
 PartitionName=main Nodes=localhost Default=YES
+PartitionName=other Nodes=localhost
 """
 
 
@@ -84,6 +85,26 @@ def test_grab_passes_on_the_gpus_the_options_the_output_and_the_status(desk):
     grab = desk.start("grab", "--executor", "slurm", "--n", 2, *options, "--", "sh", "-c", script, "-", "a $b; c")
     assert (grab.wait(120), grab.out()) == (3, "0,1 mine a $b; c\n7:00\n"), grab.err()
     assert "oops" in grab.err() and not list(desk.folder.glob(".hotlap-*"))
+
+
+def test_options_outrank_variables_and_the_command_runs_once(desk):
+    desk.env = desk.env | {"SBATCH_PARTITION": "other", "SBATCH_TIMELIMIT": "5", "SQUEUE_PARTITION": "other"}
+    script = "unset SQUEUE_PARTITION; sleep 9; squeue -h -o '%P %l %C %w' -j $SLURM_JOB_ID"
+    options = ["--partition", "main", "--time", "1:00:00", "--sbatch", "ntasks=3"]
+    grab = desk.start("grab", "--executor", "slurm", *options, "--", "sh", "-c", f"echo ran >>runs; {script}")
+    assert (grab.wait(120), grab.out()) == (0, "main 1:00:00 3 (null)\n"), grab.err()
+    assert (desk.folder / "runs").read_text() == "ran\n"
+
+
+def test_a_requeued_job_shows_both_runs_and_ends_with_the_second(desk, slurm):
+    script = 'if [ -e ran ]; then echo two; exit 4; fi; touch ran; echo "the first run"; sleep 600'
+    grab = desk.start("grab", "--executor", "slurm", "--", "sh", "-c", script)
+    until(lambda: "first" in grab.out(), grab.err)
+    job = re.search(r"submitted Slurm job (\d+)", grab.err())[1]
+    slurm("scontrol", "requeue", job)
+    until(lambda: slurm("squeue", "-h", "-o", "%T", "-j", job) == "PENDING")
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert (grab.wait(200), grab.out()) == (4, "the first run\ntwo\n"), grab.err()
 
 
 def test_a_job_that_slurm_refuses_is_a_clear_error(desk):

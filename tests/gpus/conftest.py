@@ -15,6 +15,8 @@ pytest.register_assert_rewrite(f"{__package__}.machine")
 
 from .machine import Machine  # noqa: E402
 
+RELEASE = "bf63a60"
+
 
 @pytest.fixture(scope="session")
 def public():
@@ -54,6 +56,23 @@ def public_python(public):
         return home / "python", {"PYTHONHOME": str(home), "PYTHONPATH": ":".join(packages)}
 
     return copy
+
+
+@pytest.fixture(scope="session")
+def released(public):
+    """The variables that make a process run the first release of hotlap."""
+    command = ["git", "-C", Path(__file__).parents[2], "archive", RELEASE, "src/hotlap"]
+    archive = subprocess.run(command, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"commit {RELEASE} is not in this clone: {archive.stderr.decode().strip()}")
+    subprocess.run(["tar", "-x", "-C", public], input=archive.stdout, check=True)
+    subprocess.run(["chmod", "-R", "a+rX", public / "src"], check=True)
+    env = {"PYTHONPATH": str(public / "src")}
+    found = subprocess.check_output(
+        [sys.executable, "-c", "import hotlap; print(hotlap.__file__)"], env=os.environ | env
+    )
+    assert found.decode().startswith(str(public))
+    return env
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ typedef unsigned long long bytes;
 #define RESERVED (480 * MIB)
 #define CONTEXT (520 * MIB)
 #define MAX 64
-enum { NOT_SUPPORTED = 3, NO_PERMISSION = 4, INSUFFICIENT_SIZE = 7, NOT_LOADED = 9, NO_FUNCTION = 13, LOST = 15 };
+enum { NOT_SUPPORTED = 3, NO_PERMISSION = 4, INSUFFICIENT_SIZE = 7, NOT_LOADED = 9, NO_FUNCTION = 13, LOST = 15, ODD = 4242 };
 
 struct process { unsigned pid; bytes used; unsigned instances[2]; };
 struct card { bytes total, used, graphics; unsigned count; struct process processes[MAX]; };
@@ -76,11 +76,24 @@ static struct card read_card(int index) {
 
 int nvmlInitWithFlags(unsigned flags) { return has(-1, "unloaded") ? NOT_LOADED : 0; }
 int nvmlShutdown(void) { return 0; }
-const char *nvmlErrorString(int code) { return "simulated error"; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = count_cards(); return 0; }
+const char *nvmlErrorString(int code) { return code == ODD ? "\xf8" : "simulated error"; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = has(-1, "countless") ? -1 : count_cards(); return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *out) { long handle = *out = index + 1; ANSWERING; return 0; }
-int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) { ANSWERING; uuid_of(INDEX, uuid); return 0; }
-int nvmlDeviceGetName(long handle, char *name, unsigned size) { ANSWERING; strcpy(name, "NVIDIA Simulated"); return 0; }
+int nvmlDeviceGetComputeMode(long handle, unsigned *mode) { *mode = has(INDEX, "prohibited") ? 2 : has(INDEX, "exclusive") ? 3 : 0; return 0; }
+
+int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
+    ANSWERING;
+    uuid_of(has(INDEX, "uuid_twin") ? 0 : INDEX, uuid);
+    if (has(INDEX, "uuid_bytes")) uuid[0] = 0xf8;
+    if (has(INDEX, "uuid_path")) uuid[6] = '/';
+    return has(INDEX, "odd_error") ? ODD : 0;
+}
+
+int nvmlDeviceGetName(long handle, char *name, unsigned size) {
+    ANSWERING;
+    strcpy(name, has(INDEX, "name_bytes") ? "\xf8\x95\xa0" : "NVIDIA Simulated");
+    return has(INDEX, "name_fails") ? NOT_SUPPORTED : 0;
+}
 
 int nvmlDeviceGetMigMode(long handle, unsigned *current, unsigned *pending) {
     *current = *pending = has(INDEX, "mig");
@@ -101,6 +114,8 @@ int nvmlDeviceGetMemoryInfo_v2(long handle, struct { unsigned version; bytes tot
     bytes first[3];
     int error = nvmlDeviceGetMemoryInfo(handle, (void *)first);
     memory->total = first[0], memory->reserved = RESERVED, memory->free = first[1], memory->used = first[2] - RESERVED;
+    if (has(INDEX, "used_wraps")) memory->used = -MIB;
+    if (has(INDEX, "total_zero")) memory->total = 0;
     return error;
 }
 
@@ -116,6 +131,9 @@ int nvmlDeviceGetComputeRunningProcesses_v2(long handle, unsigned *room, struct 
     struct card card = read_card(INDEX);
     if (has(-1, "host_pids"))
         for (unsigned i = 0; i < card.count; i++) card.processes[i].pid += 5000000;
+    if (card.count && has(INDEX, "usage_huge")) card.processes[0].used = 1ULL << 60;
+    if (card.count && has(INDEX, "pid_huge")) card.processes[0].pid = -1;
+    if (has(INDEX, "count_grows")) return *room = out ? 1000 : 1, out ? 0 : INSUFFICIENT_SIZE;
     return list(card.processes, has(-1, "no_pids") ? 0 : card.count, room, out);
 }
 
@@ -125,11 +143,16 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *room, struct 
 
 int nvmlDeviceGetGraphicsRunningProcesses_v3(long handle, unsigned *room, struct process *out) {
     struct process shell = {4999999, read_card(INDEX).graphics};
-    return list(&shell, shell.used > 0, room, out);
+    return has(INDEX, "drawing_fails") ? ODD : list(&shell, shell.used > 0, room, out);
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(long handle, unsigned *room, struct process *out) {
+    struct process client = {4999998, MIB};
+    return list(&client, has(INDEX, "mps_client"), room, out);
 }
 
 int nvmlDeviceGetUtilizationRates(long handle, unsigned rates[2]) {
-    rates[0] = rates[1] = read_card(INDEX).count ? 87 : 0;
+    rates[0] = rates[1] = has(INDEX, "load_huge") ? -1 : read_card(INDEX).count ? 87 : 0;
     return 0;
 }
 
@@ -154,8 +177,10 @@ int cuInit(unsigned flags) {
     if (visible_count) return 0;
     const char *names = getenv("CUDA_VISIBLE_DEVICES"), *order = getenv("CUDA_DEVICE_ORDER");
     int by_bus = order && !strcmp(order, "PCI_BUS_ID"), cards[MAX], count = 0, all = count_cards();
-    for (int i = 0; i < all; i++)
-        if (!has(by_bus ? i : all - 1 - i, "lost")) cards[count++] = by_bus ? i : all - 1 - i;
+    for (int i = 0; i < all; i++) {
+        int card = by_bus ? i : all - 1 - i;
+        if (!has(card, "lost") && !has(card, "mig")) cards[count++] = card;
+    }
     if (!names) memcpy(visible, cards, sizeof cards), visible_count = count;
     for (char *name = names ? strtok(strdup(names), ",") : NULL, uuid[64], number[16]; name; name = strtok(NULL, ","))
         for (int i = 0; i < count; i++) {
@@ -183,7 +208,7 @@ static int take(int device, bytes amount) {
 }
 
 int cuDevicePrimaryCtxRetain(long *context, int device) {
-    if (has(device, "prohibited") || (has(device, "exclusive") && read_card(device).count)) return UNAVAILABLE;
+    if (has(device, "prohibited") || has(device, "unavailable") || (has(device, "exclusive") && read_card(device).count)) return UNAVAILABLE;
     contexts[device] = open(path("contexts/%d-%d", device, getpid()), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644);
     flock(contexts[device], LOCK_EX);
     *context = device + 1;

@@ -106,6 +106,12 @@ class Machine:
         """`stray` is memory, in MiB, that belongs to no listed process."""
         self._set(f"card{index}", " ".join(map(str, [total, stray, graphics, *flags])))
 
+    def install(self, count, **settings):
+        """Make it a machine with fewer cards."""
+        for index in range(count):
+            self.card(index, **settings)
+        (self._gpus / f"card{count}").unlink()
+
     def only_free(self, *indices):
         for index in range(8):
             self.card(index, stray=0 if index in indices else 9000)
@@ -163,6 +169,14 @@ class Machine:
 
     def states(self):
         return [gpu["state"] for gpu in self.status()["gpus"]]
+
+    def keepers(self):
+        processes = psutil.process_iter(["name", "cmdline"])
+        return [
+            process
+            for process in processes
+            if process.info["name"] == "hotlap-keep" and str(self.state) in (process.info["cmdline"] or [])
+        ]
 
     def close(self):
         for process in self._started:

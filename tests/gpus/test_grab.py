@@ -224,7 +224,8 @@ def test_a_detached_request_outlives_the_logout_and_writes_a_log(machine):
 
 
 def test_requests_inside_a_job_share_out_that_jobs_cards(machine):
-    outer = machine.grab("--n", 2, "--gpus", "4,5", run=["sh", "-c", 'echo "$HOTLAP_RESERVATION"; exec cat'])
+    code = "with hotlap.claim(2, gpus='4,5'): print(os.environ['HOTLAP_RESERVATION']); sys.stdin.read()"
+    outer = machine.python(f"import os, hotlap\n{code}")
     inside = {"HOTLAP_RESERVATION": outer.line()}
     first = machine.grab(run=STAY, env=inside).prints("4")
     machine.grab(run=STAY, env=inside).prints("5")

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -206,5 +207,10 @@ def test_a_job_keeps_the_state_folder_from_being_aged_out_of_tmp(machine):
     with pytest.raises(BlockingIOError):
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)  # systemd-tmpfiles' own test
     grab.finish()
-    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def is_let_go():
+        with suppress(BlockingIOError):
+            return fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
+
+    until(is_let_go)
     os.close(folder)

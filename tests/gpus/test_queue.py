@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import stat
 import time
@@ -106,7 +105,7 @@ def test_a_hold_that_is_killed_is_made_again(machine):
 
 def test_a_card_that_cannot_be_held_gets_a_warning_and_is_still_kept_in_the_queue(machine):
     machine.only_free()
-    machine.card(0, "prohibited")
+    machine.card(0, "unavailable")
     grab = machine.grab("--n", 2).says("can't hold GPU 0 (cuDevicePrimaryCtxRetain gave CUDA_ERROR_DEVICE_UNAVAILABLE)")
     assert "GPU 0 held for" in machine.grab("--timeout", 0).failure()
     machine.card(1)
@@ -148,11 +147,16 @@ def test_a_job_whose_record_is_unreadable_keeps_its_card(machine):
     assert machine.grab("--gpus", "0,7", "--timeout", 0).result() == "7"
 
 
-def test_a_waiter_whose_entry_is_deleted_says_so(machine):
+def test_a_waiter_whose_entry_is_deleted_keeps_its_place(machine):
     machine.only_free()
     grab = machine.grab().says("waiting")
-    shutil.rmtree(*machine.state.glob("request-*"))
-    assert "was deleted" in grab.failure()
+    (record,) = machine.state.glob("request-*/record.json")
+    before = record.read_text()
+    record.unlink()
+    until(record.exists)
+    assert record.read_text() == before
+    machine.card(0)
+    assert grab.result() == "0"
 
 
 def test_a_state_folder_that_cannot_be_written_is_named_with_the_mend(machine, as_root):

@@ -27,10 +27,10 @@ class Local:
     def lanes(self) -> list[dict[str, str]]:
         """The environment of each job that may run at once. Outside Slurm, each job queues for a GPU itself."""
         if self.parallel > 1 and "SLURM_JOB_ID" in os.environ:
-            from hotlap.gpus.slurm import allocation
+            from hotlap.gpus.allocation import allocation, pointing_at
 
             if names := allocation():
-                return [{"CUDA_VISIBLE_DEVICES": name} for name in names[: self.parallel]]
+                return [pointing_at([name]) for name in names[: self.parallel]]
         return [{}] * self.parallel
 
     def start(self, task: Task, folder: Path, lane: dict[str, str]) -> Job:

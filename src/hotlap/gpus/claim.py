@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hotlap.errors import HotlapError
-from hotlap.gpus import cuda, slurm
-from hotlap.gpus.request import VISIBLE, parse_request
+from hotlap.gpus import cuda
+from hotlap.gpus.allocation import allocated, pointing_at
+from hotlap.gpus.keeper import kept
+from hotlap.gpus.request import parse_request
 from hotlap.gpus.waiter import join, wait
 
 _claims: dict[int, object] = {}  # by pid, since a forked child may make its own
@@ -62,13 +64,13 @@ def claim(
             "CUDA was initialised before hotlap.claim(), so this process can no longer be pointed at other GPUs: "
             "claim before the first CUDA call (torch.cuda.is_available() is one), or start it with `hotlap grab`"
         )
-    if names := slurm.allocated(n):
-        with _only_claim(), cuda.exported({VISIBLE: ",".join(names)}):
-            yield [int(name) if name.isdecimal() else index for index, name in enumerate(names)]
+    if names := allocated(n):
+        with _only_claim(), cuda.exported(pointing_at(names[:n])):
+            yield [int(name) if name.isdecimal() else index for index, name in enumerate(names[:n])]
         return
     with _only_claim(), join(request, own_command()) as ticket:
         indices, variables = wait(request, ticket)
-        with cuda.exported(variables):
+        with kept(ticket), cuda.exported(variables):
             yield indices
 
 

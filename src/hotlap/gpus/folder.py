@@ -4,6 +4,7 @@ Every user writes here, so every access goes through a descriptor, follows no li
 Locks are `flock`s: the kernel drops them with their last process, and a job inherits them.
 """
 
+import errno
 import fcntl
 import itertools
 import os
@@ -17,10 +18,15 @@ from pathlib import Path
 
 from hotlap.errors import HotlapError
 
+STATE = "HOTLAP_STATE_DIR"
 DEFAULT = Path("/tmp/hotlap-gpus")  # not $TMPDIR, which often differs between users
 
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _LARGEST_FILE = 2**16
+
+
+class PassingFault(HotlapError):
+    """Trouble on the machine, such as a full disk. A request that has a place waits for it to pass."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,13 @@ class Folder:
 
     def names(self) -> list[str]:
         return os.listdir(self.descriptor)  # noqa: PTH208 (pathlib takes no descriptor)
+
+    def is_in_place(self) -> bool:
+        """Whether its path still leads to it."""
+        try:
+            return os.path.samestat(self.path.stat(), os.fstat(self.descriptor))
+        except FileNotFoundError:
+            return False
 
     def subfolder(self, name: str) -> "Folder":
         return Folder(os.open(name, _READ | os.O_DIRECTORY, dir_fd=self.descriptor), self.path / name)
@@ -66,12 +79,20 @@ class Folder:
         finally:
             os.close(descriptor)
 
+    def is_lock_of(self, uuid: str, descriptor: int) -> bool:
+        """Whether others who lock this card would meet this descriptor's lock."""
+        current = self._lock_file(uuid)
+        try:
+            return os.path.sameopenfile(current, descriptor)
+        finally:
+            os.close(current)
+
     @contextmanager
     def explained(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise _unusable(self.path, error.strerror) from None
+            raise _unusable(self.path, error) from None
 
     def _lock_file(self, uuid: str) -> int:
         # Junk under a lock's name can't be removed from a sticky folder, so everyone moves on to the same next name.
@@ -106,12 +127,13 @@ class Folder:
                 os.unlink(name, dir_fd=self.descriptor)
 
 
-def state_folder() -> Folder:
-    moved = os.environ.get("HOTLAP_STATE_DIR")
-    path = Path(moved) if moved else DEFAULT
+def state_folder(named: Path | None = None) -> Folder:
+    named = named or Path(os.environ.get(STATE) or DEFAULT)
+    moved = named != DEFAULT
+    path = Path(os.path.realpath(named)) if moved else DEFAULT
     # Anyone could have put a link at the default path; a path that the user named may be one.
     if not moved and path.is_symlink():
-        raise _unusable(path, "it is a link")
+        raise _unusable(path, OSError(errno.ELOOP, "it is a link"))
     try:
         try:
             path.mkdir(0o1777, parents=True)
@@ -122,7 +144,7 @@ def state_folder() -> Folder:
         if created:
             os.fchmod(descriptor, 0o1777)
     except OSError as error:
-        raise _unusable(path, error.strerror) from None
+        raise _unusable(path, error) from None
     # systemd's clean-up of /tmp leaves alone a folder with a lock on it.
     _flock(descriptor, fcntl.LOCK_SH, attempts=200)
     return Folder(descriptor, path)
@@ -144,8 +166,13 @@ def _flock(descriptor: int, kind: int, attempts: int) -> bool:
     return False
 
 
-def _unusable(path: Path, cause: str | None) -> HotlapError:
-    return HotlapError(
-        f"can't use the state folder {path} ({cause}): make it a folder that everyone can write in (chmod 1777), "
-        "or set HOTLAP_STATE_DIR to one, the same for all users"
-    )
+def _unusable(path: Path, error: OSError) -> PassingFault:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        mend = "free some space on its disk"
+    elif error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO):
+        mend = "try again once the machine has recovered"
+    else:
+        mend = (
+            f"make it a folder that everyone can write in (chmod 1777), or set {STATE} to one, the same for all users"
+        )
+    return PassingFault(f"can't use the state folder {path} ({error.strerror}): {mend}")

@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hotlap.errors import HotlapError
+from hotlap.gpus import helper
+from hotlap.gpus.folder import PassingFault
 from hotlap.gpus.nvml import Card
 from hotlap.gpus.request import VISIBLE
 from hotlap.gpus.text import GIB, plain
@@ -25,22 +26,13 @@ class Hold:
         self.failure: str | None = None
         self._expected = card.used - card.graphics + amount + _CONTEXT
         self._said = b""
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("PYTHON")}
-        # nvidia-smi shows argv[0]. Python finds its library from argv[0] too, unless PYTHONHOME says where it is.
-        environment |= {"PYTHONHOME": f"{sys.base_prefix}:{sys.base_exec_prefix}", VISIBLE: card.uuid}
+        arguments = [str(Path(__file__).with_name("holder.py")), str(amount), str(os.getpid())]
         try:
-            self._process = subprocess.Popen(
-                [NAME, "-S", "-P", str(Path(__file__).with_name("holder.py")), str(amount), str(os.getpid())],
-                executable=sys.executable,
-                env=environment,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[lock],
-                start_new_session=True,  # out of Ctrl-Z's reach: it has to stay awake to let go
+            self._process = helper.start(
+                NAME, arguments, {VISIBLE: card.uuid}, stderr=subprocess.STDOUT, pass_fds=[lock]
             )
         except OSError as error:
-            raise HotlapError(f"can't start {sys.executable} to hold GPU {card.index}: {error.strerror}") from None
+            raise PassingFault(f"can't start {sys.executable} to hold GPU {card.index}: {error.strerror}") from None
         assert self._process.stdout
         self._output = self._process.stdout
         os.set_blocking(self._output.fileno(), False)

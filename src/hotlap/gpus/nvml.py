@@ -1,5 +1,6 @@
-"""What the NVIDIA driver says about each card."""
+"""What the NVIDIA driver says about each card. Drivers misreport, so every reply is checked before it is believed."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -7,10 +8,17 @@ from typing import Any, Self
 import pynvml
 
 from hotlap.errors import HotlapError
+from hotlap.gpus.family import vitals
 from hotlap.gpus.text import MIB
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _NOT_OFFERED = (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, pynvml.NVML_ERROR_NOT_SUPPORTED)
+# pynvml decodes text and sizes arrays by what the driver said, so nonsense raises from inside it.
+_BAD_REPLY = (pynvml.NVMLError, ValueError, IndexError, MemoryError)
+_UUID = re.compile(r"GPU-[0-9A-Za-z-]{1,90}")
+_MOST_CARDS = 1024
+_MOST_MEMORY = 2**44
+_MPS_SERVER = "nvidia-cuda-mps"  # the kernel cuts names to 15 letters
 
 
 class NoDriver(HotlapError):
@@ -27,7 +35,9 @@ class Card:
     graphics: int = 0  # the part of `used` that belongs to graphics-only processes
     processes: dict[int, int | None] = field(default_factory=dict)  # compute: pid -> bytes
     clients: int = 0  # compute processes; a container may list several under one pid
-    problem: str | None = None  # why its state is unknown
+    problem: str | None = None  # why it can't be handed out
+    lost: bool = False  # CUDA may leave it out, and then numbers the later cards differently
+    split: bool = False  # into MIG instances, which change how CUDA numbers all cards
 
     def idle(self, max_used: int) -> bool:
         return self.problem is None and not self.clients and self.used - self.graphics < max_used
@@ -46,9 +56,12 @@ class Driver:
             pynvml.nvmlInit()
             self.count = pynvml.nvmlDeviceGetCount()
         except pynvml.NVMLError as error:
+            cause = _cause(error)
             if error.value in _NO_DRIVER:
-                raise NoDriver(f"no NVIDIA driver found ({error}): use a machine where nvidia-smi works") from None
-            raise HotlapError(f"the NVIDIA driver does not answer ({error}): check that nvidia-smi works") from None
+                raise NoDriver(f"no NVIDIA driver found ({cause}): use a machine where nvidia-smi works") from None
+            raise HotlapError(f"the NVIDIA driver does not answer ({cause}): check that nvidia-smi works") from None
+        if self.count > _MOST_CARDS:
+            raise HotlapError(f"the NVIDIA driver reports {self.count} GPUs: check that nvidia-smi works")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -62,17 +75,25 @@ class Driver:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             if index not in self._identities:
-                self._identities[index] = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+                self._identities[index] = self._uuid(handle), _name(handle)
             return _read(handle, index, *self._identities[index])
-        except pynvml.NVMLError as error:
-            return Card(index, *self._identities.get(index, ("", "")), problem=f"it does not answer ({error})")
+        except _BAD_REPLY as error:
+            uuid, name = self._identities.get(index, ("", ""))
+            return Card(index, uuid, name, problem=f"it does not answer ({_cause(error)})", lost=True)
+
+    def _uuid(self, handle: Any) -> str:
+        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        if not _UUID.fullmatch(uuid) or any(uuid == known for known, _ in self._identities.values()):
+            raise ValueError(uuid)
+        return uuid
 
     def load(self, index: int) -> int | None:
         """Percent of the last moment in which a kernel ran."""
         try:
-            return pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(index)).gpu
+            percent = pynvml.nvmlDeviceGetUtilizationRates(pynvml.nvmlDeviceGetHandleByIndex(index)).gpu
         except pynvml.NVMLError:
             return None
+        return percent if percent <= 100 else None
 
     def distance(self, one: int, other: int) -> int:
         """0 over NVLink, else NVML's rank of the PCIe path: 10 for one switch, up to 50 across sockets."""
@@ -82,18 +103,75 @@ class Driver:
         return self._distances[pair]
 
 
+def is_renumbered(cards: list[Card], index: int) -> bool:
+    """Whether CUDA may know the card that nvidia-smi calls `index` by another number."""
+    return any(card.split or (card.lost and card.index < index) for card in cards)
+
+
+def _cause(error: Exception) -> str:
+    if not isinstance(error, pynvml.NVMLError):
+        return "its reply makes no sense"
+    try:
+        return str(error)
+    except UnicodeDecodeError:
+        return f"error {error.value}"
+
+
+def _name(handle: Any) -> str:
+    """Empty if it is unknown. The card works without one."""
+    try:
+        name = pynvml.nvmlDeviceGetName(handle)
+    except _BAD_REPLY:
+        return ""
+    return name if name.isprintable() else ""
+
+
 def _read(handle: Any, index: int, uuid: str, name: str) -> Card:
     if _is_partitioned(handle):
-        return Card(index, uuid, name, problem="it is split into MIG instances")
+        return Card(index, uuid, name, problem="it is split into MIG instances", split=True)
+    if _compute_mode(handle) == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+        return Card(index, uuid, name, problem="its compute mode is Prohibited")
     try:
         total, used = _memory(handle)
     except pynvml.NVMLError_NotSupported:
         return Card(index, uuid, name, problem="it reports no memory of its own (unified memory)")
-    compute = _processes(handle, "Compute")
-    processes = {process.pid: process.usedGpuMemory for process in compute}
-    drawing = _processes(handle, "Graphics") if used else []
-    graphics = sum(process.usedGpuMemory or 0 for process in drawing if process.pid not in processes)
+    if not 0 < total < _MOST_MEMORY or used > total:
+        return Card(index, uuid, name, problem="the driver reports an impossible amount of memory")
+    compute = _clients(handle)
+    processes = {process.pid: _amount(process, total) for process in compute if 0 < process.pid < 2**31}
+    graphics = 0
+    with suppress(*_BAD_REPLY):  # Without this list, a desktop's memory only makes the card look busier.
+        drawing = _processes(handle, "Graphics") if used else []
+        amounts = {process.pid: _amount(process, used) for process in drawing if process.pid not in processes}
+        graphics = sum(filter(None, amounts.values()))
     return Card(index, uuid, name, total, used, min(graphics, used), processes, len(compute))
+
+
+def _clients(handle: Any) -> list[Any]:
+    """The compute processes. An MPS server stays on a card when it is idle, so its clients count in its place."""
+    listed = _processes(handle, "Compute")
+    clients = [process for process in listed if not _is_mps_server(process.pid)]
+    if len(clients) < len(listed):
+        known = {process.pid for process in listed}
+        clients += [process for process in _processes(handle, "MPSCompute") if process.pid not in known]
+    return clients
+
+
+def _is_mps_server(pid: int) -> bool:
+    process = vitals(pid)
+    return process is not None and process.name == _MPS_SERVER
+
+
+def _amount(process: Any, most: int) -> int | None:
+    amount = process.usedGpuMemory
+    return amount if amount is not None and amount <= most else None
+
+
+def _compute_mode(handle: Any) -> int | None:
+    try:
+        return pynvml.nvmlDeviceGetComputeMode(handle)
+    except pynvml.NVMLError:
+        return None
 
 
 def _is_partitioned(handle: Any) -> bool:
@@ -124,7 +202,7 @@ def _processes(handle: Any, kind: str) -> list[Any]:
             try:
                 return query(handle)
             except pynvml.NVMLError as error:
-                if error.value not in _NOT_OFFERED:
+                if error.value not in (*_NOT_OFFERED, pynvml.NVML_ERROR_NO_PERMISSION):
                     raise
     return []
 
@@ -135,5 +213,5 @@ def _distance(one: int, other: int) -> int:
         with suppress(pynvml.NVMLError):
             if pynvml.nvmlDeviceGetP2PStatus(*pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK) == pynvml.NVML_P2P_STATUS_OK:
                 return 0
-        return pynvml.nvmlDeviceGetTopologyCommonAncestor(*pair)
+        return min(pynvml.nvmlDeviceGetTopologyCommonAncestor(*pair), pynvml.NVML_TOPOLOGY_SYSTEM)
     return pynvml.NVML_TOPOLOGY_SYSTEM

@@ -27,6 +27,8 @@ def shares(scene: Scene, distance: Distance) -> dict[str, list[Card]]:
     due = {}
     for waiter in sorted(scene.waiters, key=lambda waiter: waiter.record.phase is not Phase.READY):
         record = waiter.record
+        if not pool:
+            break
         if waiter.suspended:
             continue
         wanted = record.cards if record.phase is Phase.READY else record.eligible

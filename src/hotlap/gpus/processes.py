@@ -14,29 +14,10 @@ from hotlap.gpus.text import plain
 
 
 @dataclass(frozen=True)
-class Vitals:
-    born: int  # clock ticks since boot: with the pid it names one process, whatever the wall clock does
-    stopped: bool
-
-
-@dataclass(frozen=True)
 class Owner:
     user: str
     command: str
     since: float
-
-
-def vitals(pid: int) -> Vitals | None:
-    """Read from /proc directly: every waiter asks this of every other at each look, and psutil is slower."""
-    try:
-        descriptor = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
-        try:
-            fields = os.read(descriptor, 1024).rpartition(b")")[2].split()
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return None
-    return Vitals(int(fields[19]), fields[0] in b"Tt") if fields and fields[0] not in b"ZX" else None
 
 
 def owner(pid: int) -> Owner | None:

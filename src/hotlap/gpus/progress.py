@@ -17,7 +17,11 @@ _REDRAW = 5.0  # seconds between redraws that would change only ages and memory
 
 
 def say(message: str) -> None:
-    print(f"hotlap: {message}", file=sys.stderr, flush=True)
+    try:
+        print(f"hotlap: {message}", file=sys.stderr, flush=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A log on a full disk must not end the wait.
+            raise
 
 
 def obstacles(in_the_way: dict[int, list[Blocker]]) -> list[str]:

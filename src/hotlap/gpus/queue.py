@@ -10,17 +10,17 @@ import re
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from hotlap.gpus import processes
+from hotlap.gpus import family
+from hotlap.gpus.family import RESERVATION
 from hotlap.gpus.folder import Folder, is_kept, state_folder
 from hotlap.gpus.record import Phase, Record, dump, parse
 from hotlap.gpus.text import plain
-
-RESERVATION = "HOTLAP_RESERVATION"  # tells a job's processes which entry is theirs
 
 _NAME = re.compile(r"request-[0-9a-f]{16}")
 _RECORD = "record.json"
@@ -39,28 +39,30 @@ class Entry:
 class Queue:
     def __init__(self, folder: Folder, outer: "tuple[Queue, Entry] | None" = None) -> None:
         self.folder = folder
-        self._outer = outer
+        self.outer = outer
         self._dead: set[str] = set()
 
     @property
     def job(self) -> Entry | None:
         """The running job whose cards this queue shares out; None for the machine's own queue."""
-        return self._outer[1] if self._outer else None
+        return self.outer[1] if self.outer else None
 
-    def is_orphaned(self) -> bool:
-        if self._outer is None:
-            return False
-        queue, job = self._outer
-        return queue.entry(job.name) is None or queue.is_orphaned()
+    @property
+    def root(self) -> Path:
+        """The state folder."""
+        return self.outer[0].root if self.outer else self.folder.path
 
     def address(self, name: str) -> str:
-        return f"{self._outer[0].address(self._outer[1].name)}/{name}" if self._outer else name
+        return f"{self.outer[0].address(self.outer[1].name)}/{name}" if self.outer else name
+
+    def names(self) -> set[str]:
+        """Of the entries that are not known to be dead."""
+        with self.folder.explained():
+            return {name for name in self.folder.names() if name.startswith("request-")} - self._dead
 
     def entries(self) -> list[Entry]:
         """The live requests, first come first."""
-        with self.folder.explained():
-            found = [entry for name in self.folder.names() if (entry := self.entry(name))]
-        return sorted(found, key=lambda entry: (entry.record.arrived, entry.name))
+        return in_order(entry for name in self.names() if (entry := self.entry(name)))
 
     def entry(self, name: str) -> Entry | None:
         if name in self._dead or not _NAME.fullmatch(name):
@@ -75,9 +77,7 @@ class Queue:
             return None
         if record is None:
             return None
-        vitals = processes.vitals(record.pid)
-        if vitals and vitals.born != record.born:
-            vitals = None
+        vitals = family.vitals(record.pid, record.born)
         running = record.phase is Phase.RUNNING
         # A job that closes the descriptors it inherited, as sudo and ssh do, still has its process.
         if not locked and not (running and vitals):
@@ -96,9 +96,8 @@ class Queue:
         name = f"request-{secrets.token_hex(8)}"
         with self.folder.explained():
             self._sweep()
-            os.mkdir(name, dir_fd=self.folder.descriptor)
-            home = self.folder.subfolder(name)
-        pid, born = _identity()
+            home = self.make_home(name)
+        pid, born = family.identity(os.getpid())
         record = Record(
             time.monotonic_ns(), time.time(), pid, born, plain(command), count, eligible, max_used, interval
         )
@@ -106,14 +105,33 @@ class Queue:
         with home:
             try:
                 with self.folder.explained():
-                    os.fchmod(home.descriptor, 0o755)
-                    fcntl.flock(home.descriptor, fcntl.LOCK_EX)
                     home.write(_RECORD, dump(record))
                 yield ticket
             finally:
                 if ticket.record.pid == os.getpid():  # a forked child that leaves the block ends nothing
                     self._remove(name)
                     ticket.unlock()
+                if ticket.home is not home:
+                    os.close(ticket.home.descriptor)
+
+    def make_home(self, name: str) -> Folder:
+        """A new entry's folder, locked."""
+        os.mkdir(name, dir_fd=self.folder.descriptor)
+        home = self.folder.subfolder(name)
+        os.fchmod(home.descriptor, 0o755)
+        fcntl.flock(home.descriptor, fcntl.LOCK_EX)
+        return home
+
+    def reopen(self) -> None:
+        """Follow the folder's path anew, after it was deleted or moved."""
+        if self.outer:
+            queue, job = self.outer
+            queue.reopen()
+            current = queue.folder.subfolder(job.name)
+        else:
+            current = state_folder(self.folder.path)
+        with current:
+            os.dup2(current.descriptor, self.folder.descriptor, inheritable=False)
 
     def _sweep(self) -> None:
         """Remove this user's dead entries. Those of others, which a sticky folder protects, are only ignored."""
@@ -136,33 +154,49 @@ class Ticket:
         self.queue = queue
         self.name = name
         self.record = record
-        self._home = home
-        self._locks: list[int] = []
+        self.home = home
+        self.locks: dict[str, int] = {}  # by UUID
 
     def publish(self, **changes: Any) -> None:
         record = replace(self.record, **changes)
         if record != self.record:
             with self.queue.folder.explained():
-                self._home.write(_RECORD, dump(record))
+                self.home.write(_RECORD, dump(record))
             self.record = record
 
     def touch(self) -> None:
-        os.utime(self._home.descriptor)
+        with suppress(OSError):  # A waiter that misses one sign of life is not yet taken for suspended.
+            os.utime(self.home.descriptor)
+
+    def restore(self) -> bool:
+        """Put back what was deleted of the entry, in its old place. True if it had to be made anew."""
+        folder = self.queue.folder
+        with folder.explained():
+            if lost := not self.home.is_in_place():
+                self.queue.reopen()
+                # The old one stays open and locked, or whoever is reading it now would remember this name as dead.
+                self.home = self.queue.make_home(self.name)
+            if not os.access(_RECORD, os.F_OK, dir_fd=self.home.descriptor):
+                self.home.write(_RECORD, dump(self.record))
+        for uuid, descriptor in list(self.locks.items()):
+            if not folder.is_lock_of(uuid, descriptor) and self.lock(uuid):
+                os.close(descriptor)
+        return lost
 
     def adopt(self) -> None:
         """Make the entry this process's, after a fork."""
-        pid, born = _identity()
+        pid, born = family.identity(os.getpid())
         self.publish(pid=pid, born=born)
 
     def lock(self, uuid: str) -> bool:
         descriptor = self.queue.folder.lock(uuid)
         if descriptor is not None:
-            self._locks.append(descriptor)
+            self.locks[uuid] = descriptor
         return descriptor is not None
 
     def unlock(self) -> None:
-        while self._locks:
-            descriptor = self._locks.pop()
+        while self.locks:
+            _, descriptor = self.locks.popitem()
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing alone would leave it to forked children
             os.close(descriptor)
 
@@ -171,7 +205,7 @@ class Ticket:
 
     def descriptors(self) -> list[int]:
         """What a job must inherit for the reservation to last as long as it does."""
-        own = [self._home.descriptor, *self._locks]
+        own = [self.home.descriptor, *self.locks.values()]
         return own if self.queue.job else [self.queue.folder.descriptor, *own]
 
     def environment(self) -> dict[str, str]:
@@ -192,6 +226,5 @@ def nearest_queue() -> Iterator[Queue]:
         yield queue
 
 
-def _identity() -> tuple[int, int]:
-    vitals = processes.vitals(os.getpid())
-    return os.getpid(), vitals.born if vitals else 0
+def in_order(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: (entry.record.arrived, entry.name))

@@ -1,112 +1,136 @@
-"""Slurm: the GPUs of an allocation that we are in, and commands that run as jobs of their own."""
+"""Commands that run as Slurm jobs."""
 
 import os
 import re
-import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hotlap.errors import HotlapError
+from hotlap.gpus.family import RESERVATION
 from hotlap.gpus.progress import say
 from hotlap.gpus.request import VISIBLE
-from hotlap.gpus.text import counted, plain
+from hotlap.gpus.text import plain
 
 _LOOK_SECONDS = 2.0  # between questions to the controller, which everyone shares
-_LATE_FILES_SECONDS = 6.0  # A shared file system may show a job's last files after the job has gone.
-_ENDED = {
-    "BOOT_FAIL",
-    "CANCELLED",
-    "COMPLETED",
-    "DEADLINE",
-    "FAILED",
-    "NODE_FAIL",
-    "OUT_OF_MEMORY",
-    "PREEMPTED",
-    "TIMEOUT",
+_LATE_FILES_SECONDS = 75.0  # NFS may hide a new file for 60 s.
+_RAN_TO_ITS_END = {"COMPLETED", "FAILED", "gone"}
+_CUT_SHORT = {"BOOT_FAIL", "CANCELLED", "DEADLINE", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+_GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"}
+_REFUSED = {
+    "array": "would run the command several times",
+    "test-only": "would run nothing",
+    "wait": "is what hotlap does itself",
+    "wrap": "would replace the command",
 }
+_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_HINT")  # not of one job
+_RANKS = ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
-
-def allocation() -> list[str] | None:
-    """The names by which CUDA knows the GPUs that Slurm gave this process, if it gave any."""
-    if "SLURM_JOB_ID" not in os.environ:
-        return None
-    if os.environ.get(VISIBLE):
-        return os.environ[VISIBLE].split(",")
-    given = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")
-    return [str(index) for index in range(given.count(",") + 1)] if given else None
-
-
-def allocated(count: int) -> list[str] | None:
-    """The first `count` GPUs of the allocation that we are in. Nobody else can take them, so nothing is held."""
-    names = allocation()
-    if names is not None and count > len(names):
-        raise HotlapError(f"asked for {counted(count)}, but Slurm gave this job {len(names)}: ask Slurm for more")
-    return names and names[:count]
+# Slurm runs a batch script once, however many tasks the job has. A requeued job adds to the first run's output.
+_SCRIPT = """#!/bin/bash
+#SBATCH --job-name=hotlap
+folder=$1
+shift
+rm -f "$folder/status"
+trap 'cut_short=yes' TERM
+(exec -- "$@") </dev/null >>"$folder/stdout" 2>>"$folder/stderr"
+status=$?
+[ -n "$cut_short" ] || { echo $status >"$folder/draft" && mv "$folder/draft" "$folder/status"; }
+exit $status
+"""
 
 
 @dataclass(frozen=True)
 class SlurmOptions:
-    sbatch: dict[str, str | bool]
+    sbatch: dict[str, str | None]
 
     @classmethod
     def parse(cls, partition: str | None, limit: str | None, extra: Sequence[str]) -> "SlurmOptions":
-        sbatch: dict[str, str | bool] = {}
+        sbatch: dict[str, str | None] = {}
         words = [*extra, *(f"{k}={v}" for k, v in (("partition", partition), ("time", limit)) if v is not None)]
         for word in words:
             match = re.fullmatch(r"(?:--)?([a-z][a-z_-]+)(?:=([^\x00-\x1f]+))?", word)
             if match is None:
                 raise HotlapError(f'--sbatch "{plain(word)}": expected one long option, like "mem=64G" or "exclusive"')
-            sbatch[match[1].replace("-", "_")] = match[2] or True
+            name = match[1].replace("_", "-")
+            if name in _REFUSED:
+                raise HotlapError(f"--sbatch {name} {_REFUSED[name]}: leave it out")
+            sbatch[name] = match[2]
         return cls(sbatch)
 
 
 class SlurmJob:
-    """A command on one node. `folder` is a new one, on a file system that the nodes share."""
+    """A command that runs once. `folder` is a new one, on a file system that the nodes share."""
 
     def __init__(self, command: Sequence[str], gpus: int, options: SlurmOptions, folder: Path) -> None:
-        self.folder, self.ending = folder, ""
+        self.folder = folder
+        self.ending = ""
         self._relayed = {"stdout": 0, "stderr": 0}
-        self._next_look, self._state = 0.0, ""
-        self._gone_at: float | None = None
-        self._job = _submit(list(command), gpus, options, folder)
-        say(f"submitted Slurm job {self._job.job_id}")
+        self._state = ""
+        self._next_look = 0.0
+        self._ended_at: float | None = None
+        self._id, cluster = _submit(command, gpus, options, folder.resolve())
+        self._cluster = [f"--clusters={cluster}"] if cluster else []
+        say(f"submitted Slurm job {self._id}")
 
     def poll(self) -> int | None:
         """Pass on new output. Return the exit status once the job has ended; `ending` then says how."""
-        status = self.folder / "status"
-        code = int(status.read_text()) if status.exists() else 1 if self._is_gone() else None
+        code = self._outcome()
         self._relay()
-        if code is not None and not self.ending:
-            self.ending = f"Slurm job {self._job.job_id} ended with status {code}"
         return code
 
     def cancel(self) -> None:
-        if not (self.folder / "status").exists():
-            subprocess.run(["scancel", self._job.job_id], check=False, capture_output=True)
+        if not self.ending:
+            _ask("scancel", *self._cluster, self._id)
 
-    def _is_gone(self) -> bool:
-        if self._gone_at is None and time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _LOOK_SECONDS
-            # submitit asks sacct, which not every cluster has.
-            command = ["squeue", "--noheader", "--states=all", "--format=%T", f"--jobs={self._job.job_id}"]
-            answer = subprocess.run(command, check=False, capture_output=True, text=True)
-            state = answer.stdout.strip()
-            if state in _ENDED or "Invalid job id" in answer.stderr or not (state or answer.returncode):
-                self._gone_at, self._state = time.monotonic(), state or "gone"
-        if self._gone_at is None or time.monotonic() < self._gone_at + _LATE_FILES_SECONDS:
-            return False
-        self.ending = f"Slurm job {self._job.job_id} ended early ({self._state})"
-        if lines := (self._job.stderr() or "").strip().splitlines():
-            self.ending += f": {plain(lines[-1])}"
-        return True
+    def _outcome(self) -> int | None:
+        """Only Slurm knows whether a command that has ended will be run again."""
+        now = time.monotonic()
+        if now >= self._next_look:
+            self._next_look = now + _LOOK_SECONDS
+            self._look()
+        if self._state not in _RAN_TO_ITS_END | _CUT_SHORT:
+            self._ended_at = None
+            return None
+        if self._ended_at is None:
+            self._ended_at = now
+        if self._state in _CUT_SHORT:
+            if now < self._ended_at + 2 * _LOOK_SECONDS:  # A job may show such a state just before it is requeued.
+                return None
+        elif (code := self._status()) is not None:
+            self.ending = f"Slurm job {self._id} ended with status {code}"
+            return code
+        elif now < self._ended_at + _LATE_FILES_SECONDS:
+            return None
+        self.ending = f"Slurm job {self._id} ended early ({self._state}){self._last_words()}"
+        return 1
+
+    def _look(self) -> None:
+        # Not sacct, which some clusters lack.
+        answer = _ask("squeue", *self._cluster, "--noheader", "--states=all", "--format=%T", f"--jobs={self._id}")
+        states = [line.strip() for line in answer.stdout.splitlines() if line.strip() and "CLUSTER:" not in line]
+        if states:
+            self._state = states[0]
+        elif answer.returncode == 0 or "Invalid job id" in answer.stderr:
+            self._state = self._state if self._state in _CUT_SHORT else "gone"
+
+    def _status(self) -> int | None:
+        with suppress(OSError):  # A change to the folder makes NFS forget which files were missing.
+            (self.folder / "probe").touch()
+            (self.folder / "probe").unlink()
+        with suppress(OSError, ValueError):
+            return int((self.folder / "status").read_text())
+        return None
+
+    def _last_words(self) -> str:
+        with suppress(OSError, IndexError):
+            return ": " + plain((self.folder / "slurm.log").read_text(errors="replace").strip().splitlines()[-1])
+        return ": check that the nodes share this folder" if self._state in _RAN_TO_ITS_END else ""
 
     def _relay(self) -> None:
         for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
@@ -118,36 +142,50 @@ class SlurmJob:
                 self._relayed[name] = file.tell()
 
 
-def _submit(command: list[str], gpus: int, options: SlurmOptions, folder: Path) -> Any:
-    try:
-        import submitit
-    except ImportError:
-        raise HotlapError("--executor slurm needs submitit: pip install submitit") from None
-    if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
+def require_slurm() -> None:
+    if not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
         raise HotlapError("--executor slurm: Slurm's commands are not on PATH, so run it on the cluster's login node")
+
+
+def _submit(command: Sequence[str], gpus: int, options: SlurmOptions, folder: Path) -> tuple[str, str]:
+    """The job's id and its cluster. Options go on the command line, where they outrank SBATCH_* variables."""
+    require_slurm()
     sbatch = dict(options.sbatch)
-    if gpus and not {"gres", "gpus", "gpus_per_node"} & set(sbatch):
+    if gpus and _GPU_OPTIONS.isdisjoint(sbatch):
         sbatch["gres"] = f"gpu:{gpus}"
-    executor = submitit.SlurmExecutor(folder, python=f"{shlex.quote(sys.executable)} -P")
-    # Without these, submitit sets a limit of five minutes, and ends the job 90 s before any limit.
-    executor.update_parameters(job_name="hotlap", time=None, signal_delay_s=0, additional_parameters=sbatch)
+    if "SBATCH_OUTPUT" not in os.environ:
+        sbatch.setdefault("output", str(folder / "slurm.log").replace("%", "%%"))
+    words = [f"--{name}" if value is None else f"--{name}={value}" for name, value in sbatch.items()]
+    script = folder / "job.sh"
     try:
-        with submitit.helpers.clean_env() if "SLURM_JOB_ID" in os.environ else nullcontext():
-            return executor.submit(_on_the_node, command, folder.resolve())
-    except submitit.core.utils.FailedJobError as error:
-        lines = [line for line in str(error).splitlines() if line.strip()]
-        raise HotlapError(f"Slurm refused the job, so check its options: {plain(' '.join(lines), 400)}") from None
+        script.write_text(_SCRIPT)
+    except OSError as error:
+        raise HotlapError(f"cannot write {script} ({error.strerror}): run it in another folder") from None
+    # --parsable comes last, so that an option that lacks its value can't take the script for one.
+    answer = _run(["sbatch", *words, "--parsable", str(script), str(folder), *command], _job_environment())
+    said = plain(" ".join(answer.stderr.split()), 400)
+    match = re.search(r"^(?:Submitted batch job )?([0-9]+)(?:(?:;| on cluster )(\S+))?$", answer.stdout, re.MULTILINE)
+    if answer.returncode or match is None:
+        raise HotlapError(f"Slurm refused the job, so check its options: {said}")
+    if said:
+        say(said)
+    return match[1], match[2] or ""
 
 
-def _on_the_node(command: list[str], folder: Path) -> None:
-    with (folder / "stdout").open("wb") as stdout, (folder / "stderr").open("wb") as stderr:
-        ended = []  # Slurm signals the command too, which may take its time to stop.
-        signal.signal(signal.SIGTERM, lambda *_: ended.append(True))
-        try:
-            code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
-        except OSError as error:
-            stderr.write(f"error: can't run {plain(command[0])} on the node: {error.strerror}\n".encode())
-            code = 127
-    if not ended:
-        (folder / "draft").write_text(str(code if code >= 0 else 128 - code))
-        (folder / "draft").replace(folder / "status")
+def _job_environment() -> dict[str, str]:
+    """Without what describes the job that this runs in, if there is one: the new job would take it for its own."""
+    dropped = {"SBATCH_ARRAY_INX", "SBATCH_WAIT", RESERVATION}
+    if "SLURM_JOB_ID" in os.environ:
+        dropped |= {name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SRUN_"))} - set(_SETTINGS)
+        dropped |= {VISIBLE, *_RANKS}
+    return {name: value for name, value in os.environ.items() if name not in dropped}
+
+
+def _ask(*command: str) -> subprocess.CompletedProcess[str]:
+    """Without the user's filters, which would hide the job."""
+    unfiltered = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    return _run(command, unfiltered)
+
+
+def _run(command: Sequence[str], environment: dict[str, str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")

@@ -3,7 +3,8 @@
 import time
 from typing import Any
 
-from hotlap.gpus import processes
+from hotlap.gpus import keeper, processes
+from hotlap.gpus.family import Family, vitals
 from hotlap.gpus.folder import state_folder
 from hotlap.gpus.nvml import Card, Driver
 from hotlap.gpus.queue import Entry, Queue
@@ -17,13 +18,18 @@ VERSION = 1
 def report(driver: Driver) -> dict[str, Any]:
     with state_folder() as folder:
         scene = look(driver, Queue(folder))
-    leftovers = {job.name for job in scene.jobs.values() if job.leftover}
-    keepers = {name: processes.having_open(name) for name in leftovers}
+    keepers = {job.name: _leftovers(job) for job in set(scene.jobs.values()) if job.leftover}
     return {
         "version": VERSION,
         "gpus": [_card(card, driver.load(card.index), scene, keepers) for card in scene.cards],
         "queue": [_waiter(place, waiter, scene) for place, waiter in enumerate(scene.waiters, 1)],
     }
+
+
+def _leftovers(job: Entry) -> list[int]:
+    members = Family(job.record.pid, job.record.born, job.name).members()
+    found = [*members, *map(vitals, processes.having_open(job.name))]
+    return sorted({process.pid for process in found if process and process.name != keeper.NAME})
 
 
 def _card(card: Card, load: int | None, scene: Scene, keepers: dict[str, list[int]]) -> dict[str, Any]:

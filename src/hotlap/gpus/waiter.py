@@ -5,18 +5,21 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 
 from hotlap.errors import HotlapError
 from hotlap.gpus import processes
 from hotlap.gpus.blockers import Blocker, blockers, requester
+from hotlap.gpus.folder import PassingFault
 from hotlap.gpus.hold import Hold
-from hotlap.gpus.nvml import Card, Driver
+from hotlap.gpus.nvml import Card, Driver, is_renumbered
 from hotlap.gpus.plan import shares
 from hotlap.gpus.progress import Progress, obstacles, say
 from hotlap.gpus.queue import Ticket, nearest_queue
 from hotlap.gpus.record import Phase
 from hotlap.gpus.request import ORDER, VISIBLE, Request, eligible, visible
-from hotlap.gpus.scene import Scene, look
+from hotlap.gpus.roster import Roster
+from hotlap.gpus.scene import Scene, is_orphaned, survey
 from hotlap.gpus.text import counted, duration, named
 
 _LONGEST_PAUSE = 600.0  # after max_hold
@@ -44,9 +47,8 @@ def wait(request: Request, ticket: Ticket) -> tuple[list[int], dict[str, str]]:
     with Driver() as driver, Progress() as progress:
         cards = _Waiter(request, ticket, driver, progress).run()
         indices = [card.index for card in cards]
-        # CUDA may leave out a card that the driver can't reach, and then counts the later ones differently.
-        shifted = any(not driver.card(index).uuid for index in range(max(indices)))
-        why = " (named by UUID, since a lost card makes indices unsafe)" if shifted and not request.uuids else ""
+        shifted = is_renumbered(driver.cards(), max(indices))
+        why = " (named by UUID, since a lost or MIG card makes indices unsafe)" if shifted and not request.uuids else ""
         progress.note(f"reserved {named(indices)}{why}")
     names = [card.uuid if request.uuids or shifted else str(card.index) for card in cards]
     return indices, {VISIBLE: ",".join(names), ORDER: "PCI_BUS_ID", **ticket.environment()}
@@ -58,6 +60,8 @@ class _Waiter:
         self.ticket = ticket
         self.driver = driver
         self.progress = progress
+        self.roster = Roster(ticket.queue)
+        self.unexplained: set[int | str] = set()  # processes and locks on cards that no entry accounts for
         self.holds: dict[str, Hold] = {}
         self.owners: dict[int, processes.Owner | None] = {}
         # Moments on the monotonic clock.
@@ -68,21 +72,61 @@ class _Waiter:
         self.resume_at = 0.0
 
     def run(self) -> list[Card]:
+        told = None
         try:
             while True:
-                self._review_holds()
-                scene = look(self.driver, self.ticket.queue)
-                if self._yield_to_intruders(scene):
-                    continue
-                due = shares(scene, self.driver.distance)
-                share = due.get(self.ticket.name, [])
-                self._release([uuid for uuid in self.holds if all(card.uuid != uuid for card in share)])
-                if self._advance(share):
-                    return share
-                self._report(scene, due)
+                try:
+                    if share := self._take_turn():
+                        return share
+                    told = None
+                except PassingFault as fault:
+                    if time.monotonic() >= self.give_up_at:
+                        raise
+                    self.ticket.unlock()
+                    if told != str(fault):
+                        told = str(fault)
+                        self.progress.note(f"warning: {fault}; keeping the place in the queue")
                 self._sleep()
         finally:
             self._release(list(self.holds))
+
+    def _take_turn(self) -> list[Card]:
+        """The cards, once they are reserved."""
+        if is_orphaned(self.ticket.queue):
+            raise HotlapError("the job whose GPUs this request was waiting for has ended: ask again")
+        if self.ticket.restore():
+            self._release(list(self.holds))  # their locks went with the folder
+            self._publish()
+        self._review_holds()
+        scene, due = self._look()
+        while self._yield_to_intruders(scene):
+            scene, due = self._look()
+        share = due.get(self.ticket.name, [])
+        self._release([uuid for uuid in self.holds if all(card.uuid != uuid for card in share)])
+        if self._advance(share):
+            return share
+        self._report(scene, due)
+        return []
+
+    def _look(self) -> tuple[Scene, dict[str, list[Card]]]:
+        """The scene and who is due what, from as few entries as will do."""
+        own = self.ticket.name
+        self.roster.read_some()
+        stale = {own}
+        while stale:
+            scene = survey(self.driver, self.ticket.queue, self.roster.read(stale), thorough=False)
+            due = shares(scene, self.driver.distance)
+            ahead = takewhile(lambda waiter: waiter.name != own, scene.waiters if own in due else [])
+            stale = {*due, *(waiter.name for waiter in ahead)} - self.roster.fresh
+        if self._would_take(due.get(own, [])) or not _unexplained(scene) <= self.unexplained:
+            scene = survey(self.driver, self.ticket.queue, self.roster.read_all(), thorough=True)
+            due = shares(scene, self.driver.distance)
+        self.unexplained = _unexplained(scene)
+        return scene, due
+
+    def _would_take(self, share: list[Card]) -> bool:
+        is_time = not self.request.otime or time.monotonic() >= self.start_at
+        return not self._has(share) or (len(share) == self.request.count and is_time)
 
     def _advance(self, share: list[Card]) -> bool:
         """Act on this look's share. True once it is reserved."""
@@ -200,9 +244,7 @@ class _Waiter:
     def _report(self, scene: Scene, due: dict[str, list[Card]]) -> None:
         names = [waiter.name for waiter in scene.waiters]
         if self.ticket.name not in names:
-            raise HotlapError(f"this request was deleted from {self.ticket.queue.folder.path}: ask again")
-        if self.ticket.queue.is_orphaned():
-            raise HotlapError("the job whose GPUs this request was waiting for has ended: ask again")
+            raise PassingFault(f"this request can't be read in {self.ticket.queue.folder.path}")
         in_the_way = self._in_the_way(scene, due)
         share = due.get(self.ticket.name, [])
         if time.monotonic() >= self.give_up_at and not (len(share) == self.request.count and self._has(share)):
@@ -222,9 +264,9 @@ class _Waiter:
             self.progress.show(f"waiting for {counted(self.request.count)}, {place}, {holding}", in_the_way)
 
     def _in_the_way(self, scene: Scene, due: dict[str, list[Card]]) -> dict[int, list[Blocker]]:
-        pids = {pid for card in scene.cards if card.uuid not in scene.jobs | scene.holds for pid in card.processes}
+        pids = _strangers(scene)
         self.owners = {pid: self.owners[pid] if pid in self.owners else processes.owner(pid) for pid in pids}
-        heirs = {card.uuid: waiter for waiter in scene.waiters for card in due.get(waiter.name, [])}
+        heirs = {card.uuid: waiter for waiter in scene.waiters if waiter.name in due for card in due[waiter.name]}
         found = {}
         for card in scene.cards:
             heir = heirs.get(card.uuid)
@@ -242,3 +284,12 @@ class _Waiter:
         settling = any(not hold.settled for hold in self.holds.values())
         moments = (self.give_up_at, self.let_go_at, self.start_at, self.resume_at, now + 0.05 * settling)
         time.sleep(min([self.request.interval, *(moment - now for moment in moments if moment > now)]))
+
+
+def _strangers(scene: Scene) -> set[int]:
+    claimed = scene.jobs | scene.holds
+    return {pid for card in scene.cards if card.uuid not in claimed for pid in card.processes}
+
+
+def _unexplained(scene: Scene) -> set[int | str]:
+    return {*_strangers(scene), *scene.locked}
