@@ -107,6 +107,27 @@ def test_a_requeued_job_shows_both_runs_and_ends_with_the_second(desk, slurm):
     assert (grab.wait(200), grab.out()) == (4, "the first run\ntwo\n"), grab.err()
 
 
+def test_a_detached_list_runs_on_slurm_and_is_resumed(desk):
+    desk.env = desk.env | {"XDG_STATE_HOME": str(desk.folder / "home")}
+
+    def hotlap(*words):
+        process = desk.start(*words)
+        return process.wait(120), process.out()
+
+    lines = ["echo $CUDA_VISIBLE_DEVICES; echo once >>runs", "test -e mended", "test -e mended || exec sleep 600"]
+    (desk.folder / "jobs.txt").write_text("\n".join(lines))
+    grab = ["grab", "--executor", "slurm", "--n", 2, "--jobs", "jobs.txt"]
+    own = hotlap(*grab, "--detach")[1].strip()
+    assert [hotlap("wait", f"{own}.{line}")[0] for line in (1, 2)] == [0, 1]
+    assert hotlap("logs", f"{own}.1") == (0, "0,1\n")
+    assert hotlap("cancel", f"{own}.3")[0] == 0
+    assert hotlap("wait", own)[0] == 1
+    (desk.folder / "mended").touch()
+    assert hotlap(*grab, "--resume") == (0, "2 of 2 succeeded, 1 had succeeded before\n")
+    assert (desk.folder / "runs").read_text() == "once\n"
+    assert hotlap(*grab, "--partition", "nowhere")[1].endswith("0 of 3 succeeded, 1 failed, 2 cancelled\n")
+
+
 def test_a_job_that_slurm_refuses_is_a_clear_error(desk):
     grab = desk.start("grab", "--executor", "slurm", "--partition", "nowhere", "--", "true")
     assert grab.wait(120) == 1 and "invalid partition" in grab.err() and "Traceback" not in grab.err()

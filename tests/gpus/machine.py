@@ -93,6 +93,7 @@ class Machine:
         self.env = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
         self.env |= {
             "HOTLAP_STATE_DIR": str(self.state),
+            "XDG_STATE_HOME": str(root / "home"),
             "SIMULATED_GPUS": str(self._gpus),
             "PYTHONPYCACHEPREFIX": str(root.parent / "bytecode"),  # without bytecode, each start takes thrice as long
             "LD_LIBRARY_PATH": ":".join(filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")])),
@@ -148,7 +149,7 @@ class Machine:
             return self.start(sys.executable, "-m", "hotlap", *arguments, env=env, **options)
         python, variables = self._public_python()
         libraries = f"{variables['PYTHONHOME']}/lib:{self.env['LD_LIBRARY_PATH']}"
-        env = variables | {"LD_LIBRARY_PATH": libraries} | (env or {})
+        env = variables | {"LD_LIBRARY_PATH": libraries, "XDG_STATE_HOME": str(self.root / f"home{user}")} | (env or {})
         return self.start(python, "-S", Path(__file__).with_name("as_user.py"), user, *arguments, env=env, **options)
 
     def grab(self, *arguments, run=SHOW, **options):
@@ -186,6 +187,10 @@ class Machine:
                         child.kill()
                 process.send_signal(signal.SIGKILL)
             process.__exit__(None, None, None)  # closing its input also ends a job that it left behind
+        for left in psutil.process_iter():  # what was detached
+            with suppress(psutil.Error):
+                if left.environ().get("SIMULATED_GPUS") == str(self._gpus):
+                    left.kill()
 
 
 def job(mib=1000):

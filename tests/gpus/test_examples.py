@@ -34,6 +34,7 @@ FILES = {
     "photos/cat.jpg": "",
     "train.py": "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])",
     "train.sh": '#!/bin/sh\ntest "$1" -gt 0 && echo "$CUDA_VISIBLE_DEVICES"',
+    "jobs.txt": "python train.py --seed 1\npython train.py --seed 2\n",
     "bin/python": f'#!/bin/sh\nexec "{sys.executable}" "$@"',
     "bin/hotlap": '#!/bin/sh\nexec python -m hotlap "$@"',
     ".venv/bin/tune": '#!/bin/sh\nexec hotlap tune "$@"',
@@ -70,6 +71,8 @@ def test_shell_examples_run(machine, command):
         "OMP_NUM_THREADS": "1",
         "PYTHONPYCACHEPREFIX": "",  # PyTorch's own bytecode is there already.
     }
+    if " 4121" in command:  # the docs' job
+        command = command.replace("4121", machine.grab("--detach").result())
     process = machine.start("bash", "-c", command, env=env, preexec_fn=heed_ctrl_c)
     if watching := "--watch" in command:
         process.prints("\n").send_signal(signal.SIGINT)

@@ -7,6 +7,7 @@ import typer
 
 from hotlap.cli.benchmark import benchmark, benchmark_all
 from hotlap.cli.grab import grab
+from hotlap.cli.jobs import cancel, jobs, logs, wait
 from hotlap.cli.script import inspect, run
 from hotlap.cli.status import status
 from hotlap.cli.tune import tune
@@ -53,6 +54,10 @@ app.command("run", short_help="Run a script unchanged, and tune its models.", co
 app.command("inspect", short_help="Show where a script's models spend time.", context_settings=_OPTIONS_FIRST)(inspect)
 app.command("grab", context_settings=_OPTIONS_FIRST)(grab)
 app.command("status")(status)
+app.command("jobs")(jobs)
+app.command("logs")(logs)
+app.command("wait")(wait)
+app.command("cancel")(cancel)
 
 
 def main(args: list[str] | None = None) -> None:

@@ -40,8 +40,18 @@ def grab(
     uuids: Annotated[bool, typer.Option("--uuids", help="Name the GPUs by UUID, not by index.")] = False,
     detach: Annotated[bool, typer.Option("--detach", help="Wait and run in the background, past a logout.")] = False,
     log: Annotated[
-        Path | None, typer.Option("--log", metavar="FILE", help="Where --detach writes; by default a new file here.")
+        Path | None, typer.Option("--log", metavar="PATH", help="The file for --detach, or the folder for --jobs.")
     ] = None,
+    max_time: Annotated[
+        str | None, typer.Option("--max_time", metavar="TIME", help="End the job once it has run this long.")
+    ] = None,
+    jobs: Annotated[
+        Path | None, typer.Option("--jobs", metavar="FILE", help="Run each line of this file as a job of its own.")
+    ] = None,
+    parallel: Annotated[
+        int | None, typer.Option("--parallel", min=1, metavar="COUNT", help="Run at most this many of --jobs at once.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Run only those of --jobs that have not succeeded.")] = False,
     executor: options.ExecutorOption = options.Executor.local,
     partition: options.Partition = None,
     time: options.Time = None,
@@ -54,6 +64,7 @@ def grab(
     """
     options.require_linux("grab")
     from hotlap.gpus.launch import run, run_on_slurm
+    from hotlap.gpus.lists import ListOptions, run_list
     from hotlap.gpus.request import parse_request
 
     request = parse_request(
@@ -67,7 +78,20 @@ def grab(
         max_hold=max_hold,
         otime=otime,
         uuids=uuids,
+        max_time=max_time,
     )
+    slurm = options.parse_slurm(executor, partition, time, sbatch)
+    if slurm and (gpus or min_memory or timeout or uuids or request.otime or max_time or (detach and not jobs)):
+        raise HotlapError(
+            "Slurm chooses the GPUs and does the waiting: leave out --gpus, --min_memory, --timeout, --otime, "
+            "--uuids, --max_time and (without --jobs) --detach, and use --partition, --time or --sbatch"
+        )
+    if jobs:
+        if command or spath:
+            raise HotlapError("got both --jobs and a command: put the command in the file, on a line of its own")
+        run_list(request, ListOptions(jobs, log or Path(f"{jobs.name}.logs"), parallel, resume, detach, slurm))
+    if parallel or resume:
+        raise HotlapError("--parallel and --resume are for a list of commands: add --jobs FILE")
     if spath and command:
         raise HotlapError("got both --spath and a command: give one of them")
     if spath:
@@ -76,11 +100,6 @@ def grab(
         raise HotlapError("nothing to run: add a command, as in `hotlap grab --n 2 -- python train.py`")
     if log and not detach:
         raise HotlapError("--log is where --detach writes: add --detach, or redirect the output yourself")
-    if slurm := options.parse_slurm(executor, partition, time, sbatch):
-        if gpus or min_memory or timeout or detach or uuids or request.otime:
-            raise HotlapError(
-                "Slurm chooses the GPUs and does the waiting: leave out --gpus, --min_memory, --timeout, --otime, "
-                "--uuids and --detach, and use --partition or --sbatch"
-            )
+    if slurm:
         run_on_slurm(n, command, slurm)
     run(request, command, detach, log)

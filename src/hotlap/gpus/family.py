@@ -24,7 +24,7 @@ class Family:
 
     pid: int
     born: int
-    entry: str  # the name of the job's entry in the queue
+    entry: str | None  # the name of the job's entry in the queue, once it runs
 
     def members(self) -> list[Vitals]:
         found = {}

@@ -1,17 +1,19 @@
 """A job's keeper: a process that has the job's locks until the job's last process ends.
 
 The job inherits the locks too, but launchers close what they inherit. The keeper also puts the entry back if the
-state folder is lost. Until it has, its command line tells other requests which cards are taken.
+state folder is lost. Until it has, its command line tells other requests which cards are taken. And it ends a job
+whose time is up.
 """
 
 import json
+import math
 import os
 import select
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from hotlap.gpus.family import RESERVATION, Family, Vitals
 from hotlap.gpus.folder import STATE, Folder
 from hotlap.gpus.queue import Queue, Ticket, nearest_queue
 from hotlap.gpus.record import dump, parse
+from hotlap.gpus.termination import GRACE, Termination
+from hotlap.gpus.text import duration
 
 NAME = "hotlap-keep"
 
@@ -29,9 +33,12 @@ _PERIOD = 0.25  # seconds between looks at the state folder
 
 
 @contextmanager
-def kept(ticket: Ticket) -> Iterator[None]:
-    """The keeper ends with the block. If this process execs or dies in it, the keeper stays for the job."""
-    keeper = _start(ticket)
+def kept(ticket: Ticket, max_time: float | None = None, listeners: Sequence[int] = ()) -> Iterator[None]:
+    """The keeper ends with the block. If this process execs or dies in it, the keeper stays for the job.
+
+    When `max_time` is up, it says so to the descriptors in `listeners`.
+    """
+    keeper = _start(ticket, max_time, listeners if max_time else ())
     try:
         yield
     finally:
@@ -52,16 +59,21 @@ def keepers(queue: Queue) -> dict[str, list[str]]:
     return found
 
 
-def _start(ticket: Ticket) -> tuple[int, int]:
+def _start(ticket: Ticket, max_time: float | None, listeners: Sequence[int]) -> tuple[int, int]:
     queue = ticket.queue
     packages = Path(__file__).parents[2]
     arguments = ["-c", _MAIN, str(packages), str(queue.folder.path), ticket.name, ",".join(ticket.record.cards)]
     variables = {STATE: str(queue.root), RESERVATION: queue.address("")}
-    brief = {"record": dump(ticket.record).decode(), "home": ticket.home.descriptor, "locks": ticket.locks}
+    brief = {
+        "record": dump(ticket.record).decode(),
+        "home": ticket.home.descriptor,
+        "locks": ticket.locks,
+        "max_time": max_time,
+        "listeners": list(listeners),
+    }
+    descriptors = [*ticket.descriptors(), *listeners]
     try:
-        starter = helper.start(
-            NAME, arguments, variables, stderr=subprocess.STDOUT, pass_fds=ticket.descriptors(), cwd="/"
-        )
+        starter = helper.start(NAME, arguments, variables, stderr=subprocess.STDOUT, pass_fds=descriptors, cwd="/")
     except OSError as error:
         raise HotlapError(f"can't start {sys.executable} to keep the reservation: {error.strerror}") from None
     answer, _ = starter.communicate(json.dumps(brief).encode())
@@ -81,11 +93,33 @@ def main() -> None:
         ticket.locks.update(brief["locks"])
         _leave_the_job()
         job = Family(record.pid, record.born, name)
+        limit = _TimeLimit(job, brief["max_time"], brief["listeners"])
         member = family.vitals(record.pid, record.born) or _any_member(job)
         while member:
-            _keep_during(member, ticket)
+            _keep_during(member, ticket, limit)
             member = _any_member(job)
+        if limit.termination:
+            limit.termination.finish()
         os._exit(0)  # at once, since the next job is waiting for the locks
+
+
+class _TimeLimit:
+    def __init__(self, job: Family, seconds: float | None, listeners: list[int]) -> None:
+        self.termination: Termination | None = None
+        self._job = job
+        self._seconds = seconds or math.inf
+        self._listeners = listeners
+        self._up_at = time.monotonic() + self._seconds
+
+    def enforce(self) -> None:
+        if self.termination:
+            self.termination.is_over()
+        elif time.monotonic() >= self._up_at:
+            notice = f"--max_time {duration(self._seconds)} is up: sending SIGTERM, and SIGKILL after {duration(GRACE)}"
+            for listener in select.select([], self._listeners, [], 0)[1]:  # A full pipe must not spare the job.
+                with suppress(OSError):
+                    os.write(listener, f"hotlap: {notice}\n".encode())
+            self.termination = Termination(self._job)
 
 
 def _leave_the_job() -> None:
@@ -113,7 +147,7 @@ def _any_member(job: Family) -> Vitals | None:
     return None
 
 
-def _keep_during(process: Vitals, ticket: Ticket) -> None:
+def _keep_during(process: Vitals, ticket: Ticket, limit: _TimeLimit) -> None:
     ending = select.poll()
     descriptor = None
     period = _PERIOD
@@ -125,6 +159,7 @@ def _keep_during(process: Vitals, ticket: Ticket) -> None:
     while family.vitals(process.pid, process.born):
         with suppress(HotlapError):  # A full disk may pass, so this is tried again.
             ticket.restore()
+        limit.enforce()
         ending.poll(period * 1000)
     if descriptor is not None:
         os.close(descriptor)

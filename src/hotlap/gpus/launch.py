@@ -7,14 +7,17 @@ import shlex
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from hotlap.errors import HotlapError
 from hotlap.files import scratch_folder
-from hotlap.gpus import slurm
+from hotlap.gpus import background, history, slurm
 from hotlap.gpus.allocation import allocated, pointing_at
+from hotlap.gpus.attempts import LocalAttempt
 from hotlap.gpus.command import Command, prepare, refuse_running_tmux
+from hotlap.gpus.history import JobRecord
 from hotlap.gpus.jobs import interruptible
 from hotlap.gpus.keeper import kept
 from hotlap.gpus.progress import say
@@ -22,23 +25,47 @@ from hotlap.gpus.queue import Ticket
 from hotlap.gpus.request import Request
 from hotlap.gpus.text import plain
 from hotlap.gpus.waiter import join, wait
+from hotlap.gpus.watcher import Watcher
 
 
 def run(request: Request, words: list[str], detach: bool, log: Path | None) -> NoReturn:
     command, warnings = prepare(words)
     for warning in warnings:
         say(f"warning: {warning}")
-    if names := allocated(request.count):
-        if detach:
-            raise HotlapError("--detach cannot outlive a Slurm job: leave it out")
-        _become(command, pointing_at(names[: request.count]), [])
+    if names := already_given(request, detach):
+        become(command, pointing_at(names[: request.count]), [])
     with join(request, shlex.join(words)) as ticket:
         if detach:
-            _detach(ticket, log or Path(f"hotlap-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"))
-        _, variables = wait(request, ticket)
-        refuse_running_tmux(command)  # one may have started during the wait
-        with kept(ticket):
-            _become(command, variables, ticket.descriptors())
+            _detach(command, request, ticket, log or Path(f"hotlap-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"))
+        start(command, request, ticket, wait(request, ticket)[1])
+
+
+def already_given(request: Request, detach: bool) -> list[str] | None:
+    """The GPUs that this process may use without queueing."""
+    names = allocated(request.count)
+    if names and detach:
+        raise HotlapError("--detach cannot outlive a Slurm job: leave it out")
+    if names and request.max_time:
+        raise HotlapError("--max_time needs hotlap's queue, which is not used inside a Slurm job: use `timeout`")
+    return names
+
+
+def start(
+    command: Command,
+    request: Request,
+    ticket: Ticket,
+    variables: dict[str, str],
+    report: int | None = None,
+    locks: Sequence[int] = (),
+) -> NoReturn:
+    """Become the job on its reserved cards. A watcher listens at `report`: see LocalAttempt."""
+    refuse_running_tmux(command)  # one may have started during the wait
+    listeners = [os.dup(2)]
+    if report is not None:
+        os.write(report, f"{ticket.name}\n".encode())
+        listeners.append(report)
+    with kept(ticket, request.max_time, listeners):
+        become(command, variables, [*ticket.descriptors(), *locks])
 
 
 def run_on_slurm(count: int, command: list[str], options: slurm.SlurmOptions) -> NoReturn:
@@ -54,29 +81,31 @@ def run_on_slurm(count: int, command: list[str], options: slurm.SlurmOptions) ->
     sys.exit(code)
 
 
-def _detach(ticket: Ticket, log: Path) -> None:
-    """Return in a child that a logout can't reach. The request is already queued, so errors came before this."""
-    try:
-        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    except OSError as error:
-        raise HotlapError(f"can't write the log {log} ({error.strerror}): name another with --log") from None
-    settled, signal_settled = os.pipe()
-    if child := os.fork():
-        os.close(signal_settled)
-        os.read(settled, 1)
-        say(f"waiting in the background, with the log in {log}; to cancel: kill {child}")
-        print(child, flush=True)
-        os._exit(0)  # without leaving the queue: the place is the child's now
-    os.setsid()
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    for source, target in ((nothing, 0), (output, 1), (output, 2)):
-        os.dup2(source, target)
-    ticket.adopt()
-    for descriptor in (nothing, output, settled, signal_settled):
-        os.close(descriptor)
+def _detach(command: Command, request: Request, ticket: Ticket, log: Path) -> NoReturn:
+    """Leave a watcher in the background, whose child takes over the place. So errors came before this."""
+    announce = background.detach(log)
+    adopted, signal_adopted = os.pipe()
+
+    def as_job(report: int) -> NoReturn:
+        ticket.adopt()
+        os.close(signal_adopted)
+        start(command, request, ticket, wait(request, ticket)[1], report)
+
+    record = JobRecord("", shlex.join(command.arguments), str(log.absolute()))
+    attempt = LocalAttempt(record, as_job)
+    os.close(signal_adopted)
+    os.read(adopted, 1)
+    record.id = str(record.pid)
+    history.make_room(record.id)
+    watcher = Watcher()
+    with watcher.heeding_signals():
+        watcher.add(attempt)
+        announce(record.id)
+        watcher.finish()
+    os._exit(0)  # without leaving the queue: the job's children may still have the place
 
 
-def _become(command: Command, variables: dict[str, str], locks: list[int]) -> NoReturn:
+def become(command: Command, variables: dict[str, str], locks: list[int]) -> NoReturn:
     # Inheritable copies, above the numbers that shell scripts redirect (`exec 3>log`, `9>lock`, `200>lock`).
     lowest = min(300, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
     for descriptor in locks:

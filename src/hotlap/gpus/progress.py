@@ -36,11 +36,11 @@ def obstacles(in_the_way: dict[int, list[Blocker]]) -> list[str]:
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, redraw: bool) -> None:
         self._live: Live | None = None
         self._state: object = None
         self._drawn = 0.0
-        self._redraws = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._redraws = redraw and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
     def __enter__(self) -> Self:
         return self

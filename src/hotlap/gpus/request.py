@@ -24,6 +24,7 @@ class Request:
     max_hold: float = 3600.0
     otime: float = 0.0
     uuids: bool = False
+    max_time: float | None = None
 
 
 def parse_request(
@@ -38,6 +39,7 @@ def parse_request(
     max_hold: str | float,
     otime: str | float = 0,
     uuids: bool,
+    max_time: str | None = None,
 ) -> Request:
     """`prefix` is what stands before an option's name in an error: "--" on the command line."""
     if type(n) is not int or n < 1:
@@ -52,11 +54,14 @@ def parse_request(
         max_hold=parse_duration(f"{prefix}max_hold", max_hold),
         otime=parse_duration(f"{prefix}otime", otime),
         uuids=uuids,
+        max_time=None if max_time is None else parse_duration(f"{prefix}max_time", max_time),
     )
     if not 0.01 <= request.interval <= 60:
         raise HotlapError(f"{prefix}interval {interval}: expected 0.01 to 60 seconds, since others wait on each look")
     if not request.max_hold:
         raise HotlapError(f'{prefix}max_hold {max_hold}: expected a duration above zero, like "30m"')
+    if request.max_time == 0:
+        raise HotlapError(f'{prefix}max_time {max_time}: expected a duration above zero, like "12h"')
     if not request.max_used:
         raise HotlapError(f'{prefix}max_used {max_used}: no GPU uses less than that; give a size like "100MiB"')
     return request

@@ -67,8 +67,12 @@ class SlurmOptions:
 class SlurmJob:
     """A command that runs once. `folder` is a new one, on a file system that the nodes share."""
 
-    def __init__(self, command: Sequence[str], gpus: int, options: SlurmOptions, folder: Path) -> None:
+    def __init__(
+        self, command: Sequence[str], gpus: int, options: SlurmOptions, folder: Path, log: Path | None = None
+    ) -> None:
+        """The job's output goes to `log`, or else to this process's own."""
         self.folder = folder
+        self._log = log
         self.ending = ""
         self._relayed = {"stdout": 0, "stderr": 0}
         self._state = ""
@@ -83,6 +87,10 @@ class SlurmJob:
         code = self._outcome()
         self._relay()
         return code
+
+    @property
+    def has_started(self) -> bool:
+        return self._state == "RUNNING" or (self.folder / "stdout").exists()
 
     def cancel(self) -> None:
         if not self.ending:
@@ -134,11 +142,16 @@ class SlurmJob:
 
     def _relay(self) -> None:
         for name, stream in (("stdout", sys.stdout), ("stderr", sys.stderr)):
-            with suppress(FileNotFoundError), (self.folder / name).open("rb") as file:
+            # A log on a full disk gets the output at a later look.
+            with suppress(OSError if self._log else FileNotFoundError), (self.folder / name).open("rb") as file:
                 file.seek(self._relayed[name])
-                stream.flush()
-                shutil.copyfileobj(file, stream.buffer)
-                stream.buffer.flush()
+                if self._log:
+                    with self._log.open("ab") as log:
+                        shutil.copyfileobj(file, log)
+                else:
+                    stream.flush()
+                    shutil.copyfileobj(file, stream.buffer)
+                    stream.buffer.flush()
                 self._relayed[name] = file.tell()
 
 

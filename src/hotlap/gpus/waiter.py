@@ -15,7 +15,7 @@ from hotlap.gpus.hold import Hold
 from hotlap.gpus.nvml import Card, Driver, is_renumbered
 from hotlap.gpus.plan import shares
 from hotlap.gpus.progress import Progress, obstacles, say
-from hotlap.gpus.queue import Ticket, nearest_queue
+from hotlap.gpus.queue import Queue, Ticket, nearest_queue
 from hotlap.gpus.record import Phase
 from hotlap.gpus.request import ORDER, VISIBLE, Request, eligible, visible
 from hotlap.gpus.roster import Roster
@@ -27,24 +27,37 @@ _RETRY = 30.0  # after a hold failed on a card that looks free
 _DRAIN = 5.0  # for the driver to take back a hold's memory
 
 
+def check_request(request: Request) -> None:
+    """Raise if the request can never be met."""
+    with nearest_queue() as queue:
+        _usable(request, queue, _cards())
+
+
 @contextmanager
 def join(request: Request, command: str) -> Iterator[Ticket]:
     """Take a place in the queue, or fail at once if the request can never be met."""
-    with Driver() as driver:
-        cards = driver.cards()
+    cards = _cards()
     with nearest_queue() as queue:
-        usable = eligible(request, cards, queue.job.record.cards if queue.job else None)
+        uuids = _usable(request, queue, cards)
         for card in visible(cards):
             if card.problem:
                 say(f"skipping GPU {card.index}: {card.problem}")
-        uuids = tuple(card.uuid for card in usable)
         with queue.join(command, request.count, uuids, request.max_used, request.interval) as ticket:
             yield ticket
 
 
-def wait(request: Request, ticket: Ticket) -> tuple[list[int], dict[str, str]]:
+def _cards() -> list[Card]:
+    with Driver() as driver:
+        return driver.cards()
+
+
+def _usable(request: Request, queue: Queue, cards: list[Card]) -> tuple[str, ...]:
+    return tuple(card.uuid for card in eligible(request, cards, queue.job.record.cards if queue.job else None))
+
+
+def wait(request: Request, ticket: Ticket, redraw: bool = True) -> tuple[list[int], dict[str, str]]:
     """Return once the cards are reserved and empty: their indices, and the variables that point a job at them."""
-    with Driver() as driver, Progress() as progress:
+    with Driver() as driver, Progress(redraw) as progress:
         cards = _Waiter(request, ticket, driver, progress).run()
         indices = [card.index for card in cards]
         shifted = is_renumbered(driver.cards(), max(indices))
