@@ -1,15 +1,17 @@
 """Measures GPU sharing on a real, idle card, and checks the figures against their targets.
 
-    python benchmarks/gpu_sharing.py [--gpu 0] [--queue 30]
+    python benchmarks/gpu_sharing.py [--gpu 0] [--queue 100] [--only STEP]
 
-It takes under a minute, uses a state folder of its own, and exits with 1 if a target is missed.
+It takes about two minutes, uses a state folder of its own, and exits with 1 if a target is missed.
 """
 
 import argparse
 import ctypes
 import importlib.util
+import itertools
 import json
 import os
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -23,7 +25,7 @@ import psutil
 import pynvml
 
 MIB = 2**20
-LIMIT = 55.0  # seconds for the whole run
+LIMIT = 300.0  # seconds for the whole run
 HOTLAP = [sys.executable, "-m", "hotlap"]
 
 # A CUDA program that owes nothing to hotlap: notes how it found the card, takes a share of it, and stays.
@@ -85,7 +87,8 @@ class Run:
 
     def start(self, name: str, command: list[str], **variables: str) -> subprocess.Popen[bytes]:
         log = self.folder / f"{name}.log"
-        env = os.environ | {"HOTLAP_STATE_DIR": str(self.folder / "state")} | variables
+        env = os.environ | variables
+        env |= {"HOTLAP_STATE_DIR": str(self.folder / "state"), "XDG_STATE_HOME": str(self.folder)}
         if command[:3] == HOTLAP:
             # With bytecode, as after `pip install`, even where the checkout or the libraries have none.
             env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(self.folder / "bytecode")}
@@ -137,13 +140,16 @@ class Run:
         self.logs.clear()
 
 
-def core_share(pid: int, seconds: float) -> float:
-    clock = ctypes.c_int()
-    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
-        raise Stuck(f"pid {pid} has no CPU clock")
-    before, began = time.clock_gettime(clock.value), time.monotonic()
+def core_shares(pids: list[int], seconds: float) -> list[float]:
+    clocks = [ctypes.c_int() for _ in pids]
+    for pid, clock in zip(pids, clocks, strict=True):
+        if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+            raise Stuck(f"pid {pid} has no CPU clock")
+    before = [time.clock_gettime(clock.value) for clock in clocks]
+    began = time.monotonic()
     time.sleep(seconds)
-    return (time.clock_gettime(clock.value) - before) / (time.monotonic() - began)
+    spent = [time.clock_gettime(clock.value) - start for clock, start in zip(clocks, before, strict=True)]
+    return [amount / (time.monotonic() - began) for amount in spent]
 
 
 def start_up(run: Run, _: int) -> None:
@@ -165,33 +171,21 @@ def start_up(run: Run, _: int) -> None:
         )
 
 
-def hand_over(run: Run, queue: int) -> None:
+def hand_over(run: Run, _: int) -> None:
     busy = run.start("busy", run.program(0.05), CUDA_VISIBLE_DEVICES=pynvml.nvmlDeviceGetUUID(run.card))
     run.line(busy, '"error": 0')
     grab = run.grab("grab", "--otime", "3", "--", *run.program(0.95))
     said = run.line(grab, "waiting for 1 GPU")
-    share = core_share(grab.pid, 5)
+    (share,) = core_shares([grab.pid], 5)
     run.check("it waits behind a busy process", said[:220], grab.poll() is None and run.used() < 0.2)
     run.check("a waiting request uses under 1% of a core", f"{share:.2%}", share < 0.01)
-
-    others = []
-    for number in range(queue - 1):
-        others.append(run.grab(f"other{number}", "true"))
-        if number % (os.cpu_count() or 1) == 0:
-            run.line(others[-1], "waiting")
-    for other in others:
-        run.line(other, "waiting")
-    share = core_share(grab.pid, 4)
-    run.check(f"the same, with {queue} requests in the queue", f"{share:.2%}", share < 0.01)
-    for other in others:
-        other.kill()
 
     busy.communicate(timeout=10)
     delay = run.until("the hold", lambda: run.used() > 0.8)
     run.check("it holds within 1.5 s of that process's exit", f"{delay:.2f} s, {run.used():.0%} of memory", delay < 1.5)
     holders = psutil.Process(grab.pid).children()
     show_in_nvidia_smi(run, [holder.name() for holder in holders])
-    share = core_share(holders[0].pid, 1)
+    (share,) = core_shares([holders[0].pid], 1)
     load = pynvml.nvmlDeviceGetUtilizationRates(run.card).gpu
     print(f"       the hold uses {share:.2%} of a core; the driver reports {load}% load")
 
@@ -201,6 +195,46 @@ def hand_over(run: Run, queue: int) -> None:
     run.check(
         "the job allocates 95% of it", f"{job['amount'] // MIB} MiB, CUDA status {job['error']}", not job["error"]
     )
+
+
+def long_queue(run: Run, queue: int) -> None:
+    run.line(run.grab("owner", "cat"), "reserved")
+    waiters: list[subprocess.Popen[bytes]] = []
+    for length in sorted({min(10, queue), queue}):
+        while len(waiters) < length:
+            waiters.append(run.grab(f"other{len(waiters)}", "true"))
+            if len(waiters) % (os.cpu_count() or 1) == 0:
+                run.line(waiters[-1], "waiting")
+        for waiter in waiters:
+            run.line(waiter, "waiting")
+        shares = core_shares([waiter.pid for waiter in waiters], 10)
+        figure = f"{statistics.mean(shares):.2%} on average, {max(shares):.2%} at most"
+        run.check(f"each of {length} waiters uses under 1% of a core", figure, max(shares) < 0.01)
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        status = run.start("status", [*HOTLAP, "status"])
+        status.wait(15)
+        times.append(time.perf_counter() - began)
+    run.line(status, f"pid {waiters[-1].pid}:")
+    median = statistics.median(times)
+    run.check(f"`hotlap status` takes under 1 s with {queue} waiters", f"{median:.2f} s (median of 5)", median < 1)
+
+
+def shared_list(run: Run, _: int) -> None:
+    """Each job takes the 20 GB that it declares, and notes when it comes and goes."""
+    total = pynvml.nvmlDeviceGetMemoryInfo(run.card).total
+    events = shlex.quote(str(run.folder / "events"))
+    work = f"sleep 8 | {shlex.join([sys.executable, str(run.folder / 'program.py')])}"
+    line = f"echo 1 >>{events}; {work} {run.index} {20e9 / total} | grep '\"error\": 0' && echo -1 >>{events}\n"
+    (run.folder / "program.py").write_text(PROGRAM)
+    (run.folder / "jobs").write_text(line * 6)
+    options = ["--memory", "20GB", "--jobs", str(run.folder / "jobs"), "--log", str(run.folder / "logs")]
+    summary = run.line(run.grab("list", *options), "of 6 succeeded", patience=90)
+    most = max(itertools.accumulate(map(int, (run.folder / "events").read_text().split())))
+    fit = int(total // (20e9 + 1.5 * 2**30))
+    met = most == min(fit, 6) and summary.startswith("6 of 6")
+    run.check(f"six listed jobs of 20 GB run {fit} at a time", f"{most} at a time, {summary}", met)
 
 
 def show_in_nvidia_smi(run: Run, names: list[str]) -> None:
@@ -243,7 +277,9 @@ def with_torch(run: Run, _: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gpu", type=int, default=0, help="the index of an idle card, as in nvidia-smi")
-    parser.add_argument("--queue", type=int, default=30, help="the length of the long queue")
+    parser.add_argument("--queue", type=int, default=100, help="the length of the long queue")
+    steps = {step.__name__: step for step in (start_up, hand_over, long_queue, shared_list, killed_waiter, with_torch)}
+    parser.add_argument("--only", choices=steps, help="run this step alone")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -252,7 +288,7 @@ def main() -> int:
         except pynvml.NVMLError as error:
             sys.exit(f"error: can't reach GPU {options.gpu} ({error}): use a machine where nvidia-smi shows it")
         print(f"{pynvml.nvmlDeviceGetName(run.card)}, Python {sys.version.split()[0]}, {os.cpu_count()} cores")
-        for step in (start_up, hand_over, killed_waiter, with_torch):
+        for step in [steps[options.only]] if options.only else steps.values():
             missed = run.missed
             try:
                 run.until("an idle card", lambda: run.used() < 0.002, patience=5)

@@ -49,6 +49,7 @@ def test_a_card_that_cannot_be_trusted_is_skipped_with_the_reason(machine):
     assert "Prohibited" in machine.grab("--gpus", 0).failure()
 
 
+@pytest.mark.slow
 def test_nonsense_in_a_field_that_matters_little_is_shown_as_unknown(machine):
     stranger = machine.stranger(4)
     machine.stranger(5)
@@ -69,6 +70,7 @@ def test_an_absurd_number_of_cards_is_a_clear_error(machine):
 
 
 @pytest.mark.parametrize(("cards", "stray"), [(1, 600), (1, 9000), (2, 600)])
+@pytest.mark.slow
 def test_tuning_starts_beside_memory_that_no_process_owns_and_still_takes_turns(machine, cards, stray):
     machine.install(cards, stray=stray)
     env = {"CUDA_VISIBLE_DEVICES": "0"}
@@ -101,6 +103,7 @@ def test_tuning_starts_beside_an_idle_mps_server_but_not_beside_its_client(machi
         ({"SLURM_JOB_GPUS": "5,6", "CUDA_VISIBLE_DEVICES": ""}, "hides every GPU"),
     ],
 )
+@pytest.mark.slow
 def test_a_slurm_job_without_gpus_takes_none(machine, env, cause):
     env = env | {"SLURM_JOB_ID": "7"}
     assert cause in machine.grab(run=STAY, env=env).failure()

@@ -63,6 +63,7 @@ def test_a_list_logs_each_job_sums_up_and_resumes_what_has_not_succeeded(machine
     assert (machine.root / "ran").read_text().split() == ["a", "b", "b", "a"]
 
 
+@pytest.mark.slow
 def test_a_long_list_has_one_place_and_ends_with_ctrl_c(machine):
     machine.only_free(2, 6)
     run = listed(
@@ -83,6 +84,7 @@ def test_a_long_list_has_one_place_and_ends_with_ctrl_c(machine):
     assert not (machine.root / "job3").exists()
 
 
+@pytest.mark.slow
 def test_a_detached_list_heeds_parallel_and_its_jobs_can_be_cancelled(machine):
     lines = [f"setsid sleep 600 & echo $! >worker; {gate('a')}", "touch b", gate("c"), "touch d"]
     own = listed(machine, lines, "--detach", "--parallel", 1).result()
@@ -172,6 +174,7 @@ def test_inside_a_slurm_allocation_a_list_shares_out_its_gpus(machine):
         (["--max_time", 0, "true"], "above zero"),
     ],
 )
+@pytest.mark.slow
 def test_bad_options_are_refused_at_once(machine, arguments, cause):
     (machine.root / "jobs.txt").write_text("touch ran")
     assert cause in machine.hotlap("grab", *arguments).failure()

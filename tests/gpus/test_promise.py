@@ -66,6 +66,7 @@ def test_a_worker_keeps_the_cards_after_its_launcher(machine, options, then):
     assert second.result() == "0"
 
 
+@pytest.mark.slow
 def test_a_worker_keeps_the_cards_of_a_claim_that_was_killed(machine):
     launch = LAUNCHER.format(options="", then="os.kill(os.getpid(), 9)")
     program = machine.python(f"import os, hotlap\nclaim = hotlap.claim(8)\nclaim.__enter__()\n{launch}")
@@ -80,6 +81,7 @@ def test_a_job_has_no_child_that_it_did_not_start(machine):
     assert psutil.Process(grab.pid).children() == []
 
 
+@pytest.mark.slow
 def test_a_job_keeps_its_card_and_waiters_their_order_when_the_state_folder_is_lost(machine):
     first = machine.grab("--gpus", 0, run=STAY).prints("0")
     waiters = [machine.grab("--gpus", 0).says(f"place {place}") for place in (1, 2)]
@@ -95,6 +97,7 @@ def test_a_job_keeps_its_card_and_waiters_their_order_when_the_state_folder_is_l
     assert [waiter.result() for waiter in waiters] == ["0", "0"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_no_one_their_place(machine):
     library = machine.root / "full_disk.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("full_disk.c")], check=True)
@@ -113,6 +116,7 @@ def test_a_full_disk_costs_no_one_their_place(machine):
     assert (first.line(), second.out) == ("0", "")
 
 
+@pytest.mark.slow
 def test_a_look_reads_as_many_entries_in_a_long_queue_as_in_a_short_one(machine):
     machine.only_free()
     machine.python(CROWD.format(count=10)).prints("up")
@@ -121,6 +125,7 @@ def test_a_look_reads_as_many_entries_in_a_long_queue_as_in_a_short_one(machine)
     assert int(machine.python(COUNT_READS).result()) <= 5
 
 
+@pytest.mark.slow
 def test_a_waiter_at_the_back_starts_when_all_ahead_of_it_have_died(machine):
     machine.only_free()
     crowd = machine.python(CROWD.format(count=200)).prints("up")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hotlap.errors import HotlapError
 from hotlap.gpus.nvml import Card
-from hotlap.gpus.plan import shares
+from hotlap.gpus.plan import allot
 from hotlap.gpus.queue import Entry
 from hotlap.gpus.record import Phase, Record, dump, parse
 from hotlap.gpus.scene import Scene
@@ -31,8 +31,8 @@ def entry(place, count, eligible=range(8), phase=Phase.WAITING, suspended=False)
     return Entry(str(place), 0, record, suspended)
 
 
-def allot(waiters, free):
-    due = shares(Scene([CARDS[index] for index in sorted(free)], waiters, {}, {}), lambda one, other: abs(one - other))
+def due_to(waiters, free):
+    due = allot(Scene([CARDS[index] for index in sorted(free)], waiters, {}, {}), lambda one, other: abs(one - other))
     return [{card.index for card in due.get(waiter.name, [])} for waiter in waiters]
 
 
@@ -86,7 +86,7 @@ def test_junk_is_no_record(content):
 def test_each_waiter_gets_all_that_it_can_use_of_what_the_earlier_ones_left(free, wishes):
     waiters = [entry(place, count, cards, suspended=stopped) for place, (count, cards, stopped) in enumerate(wishes)]
     left = set(free)
-    for share, (count, cards, stopped) in zip(allot(waiters, free), wishes, strict=True):
+    for share, (count, cards, stopped) in zip(due_to(waiters, free), wishes, strict=True):
         assert share <= left & cards
         assert len(share) == (0 if stopped else min(count, len(left & cards)))
         left -= share
@@ -94,5 +94,5 @@ def test_each_waiter_gets_all_that_it_can_use_of_what_the_earlier_ones_left(free
 
 def test_what_a_paused_waiter_let_go_is_only_for_requests_that_can_start():
     waiters = [entry(0, 4, phase=Phase.PAUSED), entry(1, 4), entry(2, 2)]
-    assert allot(waiters, free={0, 1, 2}) == [set(), set(), {0, 1}]
-    assert allot(waiters, free={0, 1, 2, 3}) == [{0, 1, 2, 3}, set(), set()]
+    assert due_to(waiters, free={0, 1, 2}) == [set(), set(), {0, 1}]
+    assert due_to(waiters, free={0, 1, 2, 3}) == [{0, 1, 2, 3}, set(), set()]

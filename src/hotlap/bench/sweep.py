@@ -26,7 +26,7 @@ class Local:
 
     def lanes(self) -> list[dict[str, str]]:
         """The environment of each job that may run at once. Outside Slurm, each job queues for a GPU itself."""
-        if self.parallel > 1 and "SLURM_JOB_ID" in os.environ:
+        if self.parallel > 1 and sys.platform == "linux":
             from hotlap.gpus.allocation import allocation, pointing_at
 
             if names := allocation():

@@ -20,6 +20,9 @@ def grab(
     min_memory: Annotated[
         str | None, typer.Option("--min_memory", metavar="SIZE", help="Choose only cards this large, like 40GB.")
     ] = None,
+    memory: Annotated[
+        str | None, typer.Option("--memory", metavar="SIZE", help="Share cards, needing this much of each, like 20GB.")
+    ] = None,
     max_used: Annotated[
         str, typer.Option("--max_used", metavar="SIZE", help="A card is busy once this much is in use.")
     ] = "100MiB",
@@ -79,12 +82,15 @@ def grab(
         otime=otime,
         uuids=uuids,
         max_time=max_time,
+        memory=memory,
     )
     slurm = options.parse_slurm(executor, partition, time, sbatch)
-    if slurm and (gpus or min_memory or timeout or uuids or request.otime or max_time or (detach and not jobs)):
+    if slurm and (
+        gpus or min_memory or memory or timeout or uuids or request.otime or max_time or (detach and not jobs)
+    ):
         raise HotlapError(
-            "Slurm chooses the GPUs and does the waiting: leave out --gpus, --min_memory, --timeout, --otime, "
-            "--uuids, --max_time and (without --jobs) --detach, and use --partition, --time or --sbatch"
+            "Slurm chooses the GPUs and does the waiting: leave out --gpus, --min_memory, --memory, --timeout, "
+            "--otime, --uuids, --max_time and (without --jobs) --detach, and use --partition, --time or --sbatch"
         )
     if jobs:
         if command or spath:

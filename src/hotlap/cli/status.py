@@ -62,7 +62,7 @@ def _tables(report: dict[str, Any]) -> "Group":
         gpus.add_row(
             Text(str(gpu["index"])),
             Text(plain(gpu["name"] or "?").removeprefix("NVIDIA ")),
-            Text(gpu["state"], _COLOURS[gpu["state"]]),
+            Text("shared" if gpu["shares"] and known else gpu["state"], _COLOURS[gpu["state"]]),
             Text(f"{gpu['memory_used'] / GIB:.1f}/{gpu['memory_total'] / GIB:.0f} GiB" if known else "?"),
             Text("?" if gpu["load"] is None else f"{gpu['load']}%"),
             Text("\n".join(_owners(gpu))),
@@ -70,10 +70,11 @@ def _tables(report: dict[str, Any]) -> "Group":
     queue = _table("Place", "User", "Wants", "Holds", "State", "For", "Command")
     for waiter in report["queue"]:
         limited = len(waiter["eligible"]) < len(report["gpus"])
+        wants = f"{waiter['n']} of {','.join(map(str, waiter['eligible']))}" if limited else str(waiter["n"])
         cells = (
             str(waiter["place"]),
             waiter["user"],
-            f"{waiter['n']} of {','.join(map(str, waiter['eligible']))}" if limited else str(waiter["n"]),
+            f"{wants} ({size(waiter['memory'])})" if waiter["memory"] else wants,
             ",".join(map(str, waiter["holds"])) or "-",
             waiter["state"],
             duration(waiter["seconds"]),
@@ -95,6 +96,9 @@ def _table(*headings: str) -> "Table":
 def _owners(gpu: dict[str, Any]) -> list[str]:
     if gpu["problem"]:
         return [gpu["problem"]]
+    if shares := gpu["shares"]:
+        pids = {share["pid"] for share in shares}
+        return [*map(_share, shares), *(_user(process) for process in gpu["processes"] if process["pid"] not in pids)]
     job, waiter = gpu["reservation"], gpu["held_for"]
     if waiter and not job:
         return [_who(waiter)]
@@ -105,8 +109,18 @@ def _owners(gpu: dict[str, Any]) -> list[str]:
         ]
     for process in gpu["processes"]:
         if not job or process["pid"] != job["pid"]:
-            lines.append(_who(process) + ("" if process["memory"] is None else f" [{size(process['memory'])}]"))
+            lines.append(_user(process))
     return lines or ([] if gpu["state"] == "free" else ["no visible process"])
+
+
+def _share(share: dict[str, Any]) -> str:
+    used = "?" if share["memory_used"] is None else size(share["memory_used"])
+    declared = size(share["memory"]) if share["memory"] else "the whole card"
+    return f"{_who(share)} [{used} of {declared}{', over its share' if share['over'] else ''}]"
+
+
+def _user(process: dict[str, Any]) -> str:
+    return _who(process) + ("" if process["memory"] is None else f" [{size(process['memory'])}]")
 
 
 def _who(process: dict[str, Any]) -> str:

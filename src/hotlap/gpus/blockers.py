@@ -27,6 +27,9 @@ def blockers(
     """Empty for a free card."""
     if card.problem:
         return [Blocker(f"skipped: {card.problem}")]
+    if sharers := scene.sharers.get(card.uuid):
+        room = size(scene.room[card.uuid])
+        return [Blocker(f"shared by {', '.join(map(requester, sharers))}", f"room for {room}")]
     if job := scene.jobs.get(card.uuid):
         # From here, a job that has ended looks the same as one in another container.
         keeper = " or a leftover child of it" if job.leftover else ""

@@ -67,6 +67,8 @@ def _reservation(
     except NoDriver:
         return nullcontext()
     if (names := allocated(1) if device else allocation()) is not None:
+        if not names and VISIBLE not in os.environ:
+            say("Slurm gave this job no GPU, so it uses the CPU: ask Slurm for --gres=gpu:1")
         return nullcontext() if VISIBLE in os.environ else cuda.exported(pointing_at(names))
     cards = visible(machine)
     if not cards or (_was_given() and not own):

@@ -64,10 +64,13 @@ class Folder:
         with self._draft(content) as draft:
             os.replace(draft, name, src_dir_fd=self.descriptor, dst_dir_fd=self.descriptor)
 
-    def lock(self, uuid: str) -> int | None:
-        """Lock a card and return the descriptor that keeps it, or None if someone else has it."""
+    def lock(self, uuid: str, shared: bool = False) -> int | None:
+        """Lock a card and return the descriptor that keeps it, or None if someone else has it.
+
+        Shared locks shut out whoever wants the card whole, and are shut out by them.
+        """
         descriptor = self._lock_file(uuid)
-        if _flock(descriptor, fcntl.LOCK_EX, attempts=5):
+        if _flock(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, attempts=5):
             return descriptor
         os.close(descriptor)
         return None

@@ -7,24 +7,22 @@ from pathlib import Path
 
 from hotlap.gpus import helper
 from hotlap.gpus.folder import PassingFault
-from hotlap.gpus.nvml import Card
+from hotlap.gpus.nvml import CONTEXT, Card
 from hotlap.gpus.request import VISIBLE
-from hotlap.gpus.text import GIB, plain
+from hotlap.gpus.text import plain
 
 NAME = "hotlap-hold"
-
-_CONTEXT = 3 * GIB // 2  # more than a CUDA context takes on any card
 
 
 class Hold:
     def __init__(self, card: Card, lock: int) -> None:
         """The holder inherits `lock`. Once the caller has closed its copy, the lock ends with the memory."""
         room = card.total - card.used
-        amount = max(room // 2, min(room * 9 // 10, room - _CONTEXT))
+        amount = max(room // 2, min(room * 9 // 10, room - CONTEXT))
         self.card = card
         self.settled = False  # the memory is allocated
         self.failure: str | None = None
-        self._expected = card.used - card.graphics + amount + _CONTEXT
+        self._expected = card.used - card.graphics + amount + CONTEXT
         self._said = b""
         arguments = [str(Path(__file__).with_name("holder.py")), str(amount), str(os.getpid())]
         try:

@@ -44,9 +44,9 @@ def already_given(request: Request, detach: bool) -> list[str] | None:
     """The GPUs that this process may use without queueing."""
     names = allocated(request.count)
     if names and detach:
-        raise HotlapError("--detach cannot outlive a Slurm job: leave it out")
-    if names and request.max_time:
-        raise HotlapError("--max_time needs hotlap's queue, which is not used inside a Slurm job: use `timeout`")
+        raise HotlapError("--detach cannot outlive the Slurm job or the share that this runs in: leave it out")
+    if names and (request.max_time or request.memory):
+        raise HotlapError("inside a Slurm job or a share there is no queue: leave out --max_time and --memory")
     return names
 
 

@@ -9,7 +9,9 @@ import pynvml
 
 from hotlap.errors import HotlapError
 from hotlap.gpus.family import vitals
-from hotlap.gpus.text import MIB
+from hotlap.gpus.text import GIB, MIB
+
+CONTEXT = 3 * GIB // 2  # more than a CUDA context takes on any card
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 _NOT_OFFERED = (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -38,6 +40,7 @@ class Card:
     problem: str | None = None  # why it can't be handed out
     lost: bool = False  # CUDA may leave it out, and then numbers the later cards differently
     split: bool = False  # into MIG instances, which change how CUDA numbers all cards
+    exclusive: bool = False  # its compute mode admits one process
 
     def idle(self, max_used: int) -> bool:
         return self.problem is None and not self.clients and self.used - self.graphics < max_used
@@ -129,7 +132,8 @@ def _name(handle: Any) -> str:
 def _read(handle: Any, index: int, uuid: str, name: str) -> Card:
     if _is_partitioned(handle):
         return Card(index, uuid, name, problem="it is split into MIG instances", split=True)
-    if _compute_mode(handle) == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+    mode = _compute_mode(handle)
+    if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
         return Card(index, uuid, name, problem="its compute mode is Prohibited")
     try:
         total, used = _memory(handle)
@@ -144,7 +148,17 @@ def _read(handle: Any, index: int, uuid: str, name: str) -> Card:
         drawing = _processes(handle, "Graphics") if used else []
         amounts = {process.pid: _amount(process, used) for process in drawing if process.pid not in processes}
         graphics = sum(filter(None, amounts.values()))
-    return Card(index, uuid, name, total, used, min(graphics, used), processes, len(compute))
+    return Card(
+        index,
+        uuid,
+        name,
+        total,
+        used,
+        min(graphics, used),
+        processes,
+        len(compute),
+        exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+    )
 
 
 def _clients(handle: Any) -> list[Any]:

@@ -91,7 +91,7 @@ class Queue:
 
     @contextmanager
     def join(
-        self, command: str, count: int, eligible: tuple[str, ...], max_used: int, interval: float
+        self, command: str, count: int, eligible: tuple[str, ...], max_used: int, interval: float, memory: int = 0
     ) -> Iterator["Ticket"]:
         name = f"request-{secrets.token_hex(8)}"
         with self.folder.explained():
@@ -99,7 +99,16 @@ class Queue:
             home = self.make_home(name)
         pid, born = family.identity(os.getpid())
         record = Record(
-            time.monotonic_ns(), time.time(), pid, born, plain(command), count, eligible, max_used, interval
+            time.monotonic_ns(),
+            time.time(),
+            pid,
+            born,
+            plain(command),
+            count,
+            eligible,
+            max_used,
+            interval,
+            memory=memory,
         )
         ticket = Ticket(self, name, home, record)
         with home:
@@ -189,7 +198,7 @@ class Ticket:
         self.publish(pid=pid, born=born)
 
     def lock(self, uuid: str) -> bool:
-        descriptor = self.queue.folder.lock(uuid)
+        descriptor = self.queue.folder.lock(uuid, shared=self.record.memory > 0)
         if descriptor is not None:
             self.locks[uuid] = descriptor
         return descriptor is not None

@@ -28,6 +28,7 @@ class Record:
     interval: float
     phase: Phase = Phase.WAITING
     cards: tuple[str, ...] = ()  # held, or reserved once it runs
+    memory: int = 0  # declared for each card, which it then shares. The first release reads past this: a whole card.
 
 
 def dump(record: Record) -> bytes:
@@ -38,11 +39,11 @@ def dump(record: Record) -> bytes:
 def parse(content: bytes) -> Record | None:
     """None for junk and for other versions. The cards' locks still keep such a request's reservation."""
     try:
-        data = json.loads(content)
+        data = {"memory": 0} | json.loads(content)
         values = {field.name: data[field.name] for field in fields(Record)}
         sound = (
             data["version"] == VERSION
-            and all(type(values[key]) is int and values[key] >= 0 for key in ("arrived", "born", "max_used"))
+            and all(type(values[key]) is int and values[key] >= 0 for key in ("arrived", "born", "max_used", "memory"))
             and all(type(values[key]) is int and 0 < values[key] < 2**31 for key in ("pid", "count"))
             and all(type(values[key]) in (int, float) and 0 <= values[key] < 2**63 for key in ("since", "interval"))
             and all(type(values[key]) is list for key in ("eligible", "cards"))

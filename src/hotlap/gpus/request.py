@@ -25,6 +25,7 @@ class Request:
     otime: float = 0.0
     uuids: bool = False
     max_time: float | None = None
+    memory: int = 0  # 0 for whole cards
 
 
 def parse_request(
@@ -40,6 +41,7 @@ def parse_request(
     otime: str | float = 0,
     uuids: bool,
     max_time: str | None = None,
+    memory: str | None = None,
 ) -> Request:
     """`prefix` is what stands before an option's name in an error: "--" on the command line."""
     if type(n) is not int or n < 1:
@@ -55,11 +57,16 @@ def parse_request(
         otime=parse_duration(f"{prefix}otime", otime),
         uuids=uuids,
         max_time=None if max_time is None else parse_duration(f"{prefix}max_time", max_time),
+        memory=0 if memory is None else parse_size(f"{prefix}memory", memory),
     )
     if not 0.01 <= request.interval <= 60:
         raise HotlapError(f"{prefix}interval {interval}: expected 0.01 to 60 seconds, since others wait on each look")
     if not request.max_hold:
         raise HotlapError(f'{prefix}max_hold {max_hold}: expected a duration above zero, like "30m"')
+    if memory is not None and not request.memory:
+        raise HotlapError(f'{prefix}memory {memory}: expected what the job needs on each card, like "20GB"')
+    if request.memory and request.otime:
+        raise HotlapError(f"{prefix}otime fills whole cards, which {prefix}memory shares: leave one of them out")
     if request.max_time == 0:
         raise HotlapError(f'{prefix}max_time {max_time}: expected a duration above zero, like "12h"')
     if not request.max_used:
@@ -86,7 +93,9 @@ def eligible(request: Request, cards: list[Card], given: tuple[str, ...] | None)
         raise HotlapError(f"asked for {counted(request.count)}, but this machine has {len(cards)}: ask for fewer")
     listed = cards if request.gpus is None else [_require(name, cards) for name in request.gpus]
     shown = visible(cards)
-    usable, excluded = [], dict[str, list[str]]()
+    least = max(request.min_memory, request.memory)
+    usable = []
+    excluded: dict[str, list[str]] = {}
     for card in cards:
         if card not in listed:
             reason = "not among those asked for"
@@ -96,8 +105,8 @@ def eligible(request: Request, cards: list[Card], given: tuple[str, ...] | None)
             reason = f'hidden by {VISIBLE}="{plain(os.environ[VISIBLE])}"'
         elif card.problem:
             reason = card.problem
-        elif card.total < request.min_memory:
-            reason = f"only {size(card.total)} of memory, under the {size(request.min_memory)} asked for"
+        elif card.total < least:
+            reason = f"only {size(card.total)} of memory, under the {size(least)} asked for"
         else:
             usable.append(card)
             continue

@@ -116,7 +116,7 @@ class SlurmJob:
         elif now < self._ended_at + _LATE_FILES_SECONDS:
             return None
         self.ending = f"Slurm job {self._id} ended early ({self._state}){self._last_words()}"
-        return 1
+        return self._status() or 1
 
     def _look(self) -> None:
         # Not sacct, which some clusters lack.

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from hotlap.gpus import keeper, processes
+from hotlap.gpus import keeper, processes, sharing
 from hotlap.gpus.family import Family, vitals
 from hotlap.gpus.folder import state_folder
 from hotlap.gpus.nvml import Card, Driver
@@ -57,8 +57,19 @@ def _card(card: Card, load: int | None, scene: Scene, keepers: dict[str, list[in
         "load": load,
         "processes": [_process(pid) | {"memory": memory} for pid, memory in sorted(card.processes.items())],
         "reservation": reservation,
+        "shares": _shares(card, scene.sharers.get(card.uuid, [])),
         "held_for": _request(waiter) if waiter else None,
     }
+
+
+def _shares(card: Card, jobs: list[Entry]) -> list[dict[str, Any]]:
+    used = sharing.usage(card, jobs)
+    shares = []
+    for job in jobs:
+        declared = job.record.memory or None  # `--device cuda:N` lands on a card without declaring anything
+        over = used[job.name] > declared if declared and job.name in used else None
+        shares.append(_request(job) | {"memory": declared, "memory_used": used.get(job.name), "over": over})
+    return shares
 
 
 def _waiter(place: int, waiter: Entry, scene: Scene) -> dict[str, Any]:
@@ -67,6 +78,7 @@ def _waiter(place: int, waiter: Entry, scene: Scene) -> dict[str, Any]:
         **_request(waiter),
         "state": "suspended" if waiter.suspended else waiter.record.phase.value,
         "n": waiter.record.count,
+        "memory": waiter.record.memory or None,
         "eligible": [card.index for card in scene.cards if card.uuid in waiter.record.eligible],
         "holds": [card.index for card in scene.cards if scene.holds.get(card.uuid) is waiter],
     }

@@ -13,14 +13,14 @@ from hotlap.gpus.blockers import Blocker, blockers, requester
 from hotlap.gpus.folder import PassingFault
 from hotlap.gpus.hold import Hold
 from hotlap.gpus.nvml import Card, Driver, is_renumbered
-from hotlap.gpus.plan import shares
+from hotlap.gpus.plan import allot
 from hotlap.gpus.progress import Progress, obstacles, say
 from hotlap.gpus.queue import Queue, Ticket, nearest_queue
 from hotlap.gpus.record import Phase
 from hotlap.gpus.request import ORDER, VISIBLE, Request, eligible, visible
 from hotlap.gpus.roster import Roster
-from hotlap.gpus.scene import Scene, is_orphaned, survey
-from hotlap.gpus.text import counted, duration, named
+from hotlap.gpus.scene import Scene, admits, is_orphaned, survey
+from hotlap.gpus.text import counted, duration, named, size
 
 _LONGEST_PAUSE = 600.0  # after max_hold
 _RETRY = 30.0  # after a hold failed on a card that looks free
@@ -42,7 +42,7 @@ def join(request: Request, command: str) -> Iterator[Ticket]:
         for card in visible(cards):
             if card.problem:
                 say(f"skipping GPU {card.index}: {card.problem}")
-        with queue.join(command, request.count, uuids, request.max_used, request.interval) as ticket:
+        with queue.join(command, request.count, uuids, request.max_used, request.interval, request.memory) as ticket:
             yield ticket
 
 
@@ -62,7 +62,8 @@ def wait(request: Request, ticket: Ticket, redraw: bool = True) -> tuple[list[in
         indices = [card.index for card in cards]
         shifted = is_renumbered(driver.cards(), max(indices))
         why = " (named by UUID, since a lost or MIG card makes indices unsafe)" if shifted and not request.uuids else ""
-        progress.note(f"reserved {named(indices)}{why}")
+        part = f"{size(request.memory)} of " if request.memory else ""
+        progress.note(f"reserved {part}{named(indices)}{why}")
     names = [card.uuid if request.uuids or shifted else str(card.index) for card in cards]
     return indices, {VISIBLE: ",".join(names), ORDER: "PCI_BUS_ID", **ticket.environment()}
 
@@ -75,6 +76,7 @@ class _Waiter:
         self.progress = progress
         self.roster = Roster(ticket.queue)
         self.unexplained: set[int | str] = set()  # processes and locks on cards that no entry accounts for
+        self.shared: set[str] = set()  # cards with jobs that may be joined, and so can't be held
         self.holds: dict[str, Hold] = {}
         self.owners: dict[int, processes.Owner | None] = {}
         # Moments on the monotonic clock.
@@ -128,12 +130,14 @@ class _Waiter:
         stale = {own}
         while stale:
             scene = survey(self.driver, self.ticket.queue, self.roster.read(stale), thorough=False)
-            due = shares(scene, self.driver.distance)
+            due = allot(scene, self.driver.distance)
             ahead = takewhile(lambda waiter: waiter.name != own, scene.waiters if own in due else [])
             stale = {*due, *(waiter.name for waiter in ahead)} - self.roster.fresh
+        self.shared = set(scene.sharers)
         if self._would_take(due.get(own, [])) or not _unexplained(scene) <= self.unexplained:
             scene = survey(self.driver, self.ticket.queue, self.roster.read_all(), thorough=True)
-            due = shares(scene, self.driver.distance)
+            due = allot(scene, self.driver.distance)
+            self.shared = set(scene.sharers)
         self.unexplained = _unexplained(scene)
         return scene, due
 
@@ -145,7 +149,7 @@ class _Waiter:
         """Act on this look's share. True once it is reserved."""
         request, now = self.request, time.monotonic()
         complete = len(share) == request.count and all(
-            card.uuid in self.holds or card.idle(request.max_used) for card in share
+            card.uuid in self.holds or card.uuid in self.shared or card.idle(request.max_used) for card in share
         )
         if not complete:
             self.start_at = math.inf
@@ -168,10 +172,10 @@ class _Waiter:
         return False
 
     def _has(self, share: list[Card]) -> bool:
-        return all(card.uuid in self.holds or card.uuid in self.retry_at for card in share)
+        return {card.uuid for card in share} <= {*self.holds, *self.retry_at, *self.shared}
 
     def _hold(self, card: Card) -> None:
-        if card.uuid in self.holds or time.monotonic() < self.retry_at.get(card.uuid, 0):
+        if card.uuid in self.holds or card.uuid in self.shared or time.monotonic() < self.retry_at.get(card.uuid, 0):
             return
         lock = self.ticket.queue.folder.lock(card.uuid)
         if lock is None:
@@ -193,12 +197,18 @@ class _Waiter:
         deadline = time.monotonic() + _DRAIN
         while not self._are_idle(draining) and time.monotonic() < deadline:
             time.sleep(0.02)
-        if all(map(self.ticket.lock, uuids)) and self._are_idle(share):
+        if all(map(self.ticket.lock, uuids)) and self._may_have(share):
             self.ticket.start(uuids)
             return True
         self.ticket.unlock()
         self._publish()
         return False
+
+    def _may_have(self, cards: list[Card]) -> bool:
+        if not self.request.memory:
+            return self._are_idle(cards)
+        scene = survey(self.driver, self.ticket.queue, self.roster.read_all(), thorough=True)
+        return all(admits(scene, scene.cards[card.index], self.ticket.name, self.ticket.record) for card in cards)
 
     def _are_idle(self, cards: list[Card]) -> bool:
         return all(self.driver.card(card.index).idle(self.request.max_used) for card in cards)
@@ -285,7 +295,7 @@ class _Waiter:
             heir = heirs.get(card.uuid)
             if card.uuid not in self.ticket.record.eligible or (heir and heir.name == self.ticket.name):
                 continue
-            if heir:
+            if heir and card.uuid not in scene.sharers:
                 found[card.index] = [Blocker(f"held for {requester(heir)}")]
             else:
                 found[card.index] = blockers(card, scene, self.request.max_used, self.owners.get)
