@@ -126,6 +126,24 @@ def test_a_job_whose_watcher_was_killed_can_be_cancelled_and_is_never_called_a_s
     assert table(machine) == {ids[0]: ["cancelled", "-"], ids[1]: ["lost", "-"]}
 
 
+@pytest.mark.slow
+def test_a_suspended_watcher_keeps_no_card_and_a_killed_one_costs_no_place(machine):
+    running = machine.grab("--detach", "--gpus", 0, run=["sh", "-c", gate("a")]).result()
+    where(machine, "a")
+    waiting = machine.grab("--detach", "--gpus", 0, run=["touch", "b"]).result()
+    psutil.Process(int(running)).parent().suspend()
+    psutil.Process(int(waiting)).parent().kill()
+    (machine.root / "a.go").touch()
+    until((machine.root / "b").exists)
+
+
+@pytest.mark.slow
+def test_a_list_keeps_its_text_in_an_ascii_locale(machine):
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert listed(machine, ["echo 'é' >said"], env=env).result() == "1 of 1 succeeded"
+    assert (machine.root / "said").read_bytes() == "é\n".encode()
+
+
 def test_max_time_ends_the_job_and_its_workers(machine):
     grab = machine.grab("--max_time", 0.3, run=["sh", "-c", "setsid sleep 600 & wait"])
     assert grab.wait(60) == -signal.SIGTERM

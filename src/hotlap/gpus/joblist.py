@@ -35,7 +35,8 @@ def read(path: Path) -> dict[int, str]:
 def parse(content: bytes, name: str) -> dict[int, str]:
     try:
         text = content.decode(json.detect_encoding(content), "surrogateescape")
-    except UnicodeDecodeError:
+        text = os.fsdecode(text.encode(errors="surrogateescape"))  # The shell gets UTF-8, whatever the locale.
+    except UnicodeError:
         text = "\0"
     if "\0" in text:
         raise HotlapError(f"{name} is not text: give --jobs a file with a command a line")
@@ -46,7 +47,7 @@ def parse(content: bytes, name: str) -> dict[int, str]:
             continue
         if (len(command) - len(command.rstrip("\\"))) % 2:
             raise HotlapError(f"{name}, line {number} ends in a backslash: put each command on one line")
-        if len(command.encode(errors="replace")) > _LONGEST_LINE:
+        if len(os.fsencode(command)) > _LONGEST_LINE:
             raise HotlapError(f"{name}, line {number} is too long for a command: move it into a script")
         commands[number] = command
     if not commands:

@@ -95,6 +95,7 @@ def _detach(command: Command, request: Request, ticket: Ticket, log: Path) -> No
     attempt = LocalAttempt(record, as_job)
     os.close(signal_adopted)
     os.read(adopted, 1)
+    os.close(ticket.home.descriptor)  # or a watcher that lingers would keep the cards
     record.id = str(record.pid)
     history.make_room(record.id)
     watcher = Watcher()

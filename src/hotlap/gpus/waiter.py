@@ -270,7 +270,8 @@ class _Waiter:
             raise PassingFault(f"this request can't be read in {self.ticket.queue.folder.path}")
         in_the_way = self._in_the_way(scene, due)
         share = due.get(self.ticket.name, [])
-        if time.monotonic() >= self.give_up_at and not (len(share) == self.request.count and self._has(share)):
+        is_starting = self.request.otime and len(share) == self.request.count and self._has(share)
+        if time.monotonic() >= self.give_up_at and not is_starting:
             raise HotlapError(
                 f"timed out after {duration(self.request.timeout or 0)} of waiting for {counted(self.request.count)}: "
                 + ("; ".join(obstacles(in_the_way)) or "another request was taking them")
