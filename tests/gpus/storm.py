@@ -50,6 +50,7 @@ class Storm:
         self.python = python
         self.released = released
         self.chance = random.Random(seed)
+        self.aim = random.Random(seed)  # What it draws from depends on timing, which must not change the requests.
         self.grabs = []
         self.harmed = set()
         self.stopped = []  # with the moment at which each goes on
@@ -94,14 +95,14 @@ class Storm:
         self.tally.update({"requests": lines, kind: lines})
 
     def _strike(self):
-        time.sleep(self.chance.uniform(0, 0.3))
-        grab = self.chance.choice(self._alive()[:8] or self.grabs[-1:])
-        number = self.chance.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP, signal.SIGSTOP])
+        time.sleep(self.aim.uniform(0, 0.3))
+        grab = self.aim.choice(self._alive()[:8] or self.grabs[-1:])
+        number = self.aim.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP, signal.SIGSTOP])
         with suppress(psutil.Error):
             root = psutil.Process(grab.pid)
-            victim = self.chance.choice([root, *(child for child in root.children() if child.name() == "python")])
+            victim = self.aim.choice([root, *(child for child in root.children() if child.name() == "python")])
             if number == signal.SIGSTOP:
-                self.stopped.append((victim, time.monotonic() + self.chance.uniform(0.2, 2)))
+                self.stopped.append((victim, time.monotonic() + self.aim.uniform(0.2, 2)))
             else:
                 self.harmed.add(grab)
             victim.send_signal(number)

@@ -69,7 +69,7 @@ def test_an_absurd_number_of_cards_is_a_clear_error(machine):
     assert "reports 4294967295 GPUs" in machine.hotlap("status").failure()
 
 
-@pytest.mark.parametrize(("cards", "stray"), [(1, 600), (1, 9000), (2, 600)])
+@pytest.mark.parametrize(("cards", "stray"), [(1, 600), (2, 600)])
 @pytest.mark.slow
 def test_tuning_starts_beside_memory_that_no_process_owns_and_still_takes_turns(machine, cards, stray):
     machine.install(cards, stray=stray)
@@ -79,6 +79,13 @@ def test_tuning_starts_beside_memory_that_no_process_owns_and_still_takes_turns(
     second = machine.python(DEVICE.format(device=None), env=env).says(f"GPU 0 reserved by {machine.user}")
     first.finish()
     assert second.result() == "visible: 0 PCI_BUS_ID"
+
+
+def test_tuning_waits_beside_more_unlisted_memory_than_a_desktop_has(machine):
+    machine.install(1, stray=9000)
+    program = machine.python(DEVICE.format(device=None)).says("no GPU is free")
+    machine.card(0)
+    assert program.result() == "visible: 0 PCI_BUS_ID"
 
 
 def test_tuning_prefers_an_empty_card_to_the_desktops(machine):

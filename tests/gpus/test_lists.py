@@ -123,6 +123,7 @@ def test_a_job_whose_watcher_was_killed_can_be_cancelled_and_is_never_called_a_s
     machine.hotlap("cancel", ids[0]).result()
     (machine.root / "b.go").touch()
     assert "was killed" in machine.hotlap("wait", ids[1]).failure()
+    assert "may still run" in machine.hotlap("cancel", ids[1]).failure()
     assert table(machine) == {ids[0]: ["cancelled", "-"], ids[1]: ["lost", "-"]}
 
 

@@ -55,7 +55,8 @@ def lose_the_folder(machine):
 )
 def test_a_worker_keeps_the_cards_after_its_launcher(machine, options, then):
     code = LAUNCHER.format(options=options, then=then)
-    launcher = machine.grab("--gpus", 0, run=[sys.executable, "-c", code]).prints("up")
+    launcher = machine.grab("--gpus", 0, run=[sys.executable, "-c", code], start_new_session=True, process_group=None)
+    launcher.prints("up")
     if then:
         os.killpg(launcher.pid, signal.SIGKILL)
     launcher.wait()
@@ -146,6 +147,19 @@ def test_tmux_gets_a_warning_and_is_refused_once_its_server_runs(machine):
         assert "tmux new -d 'hotlap grab --" in machine.grab(run=[*tmux, "new", "-d", "cat"]).failure()
     finally:
         subprocess.run([*tmux, "kill-server"], check=False)
+
+
+def test_a_time_limit_never_ends_a_tmux_server(machine):
+    grab = machine.grab("--max_time", 1, run=["bash", "-c", "tmux -S tmux new -d cat"])
+    assert "whole tmux server" in grab.failure()
+    (machine.root / "list").write_text("true\ntmux -S tmux new -d cat")
+    assert "whole tmux server" in machine.hotlap("grab", "--max_time", 1, "--jobs", "list").failure()
+
+
+def test_the_rest_of_a_pipeline_is_no_part_of_the_job(machine):
+    grab = f"{sys.executable} -m hotlap grab --gpus 0 --interval 0.05 --"
+    shell = machine.start("bash", "-c", f"set -m; {grab} echo x | xargs -I@ {grab} echo got @")
+    assert shell.result() == "got x"
 
 
 def test_both_versions_share_one_queue_in_order(machine, released):

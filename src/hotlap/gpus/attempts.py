@@ -37,6 +37,7 @@ class LocalAttempt:
         self._status: int | None = None
         self._termination: Termination | None = None
         self._news, report = os.pipe()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # While it is ignored, a child's status is thrown away.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, INTERRUPTS)  # until the child has shed the watcher's handlers
         try:
             self._pid = os.fork()

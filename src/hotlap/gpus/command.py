@@ -32,13 +32,16 @@ class Command:
     arguments: list[str]  # with the program's own name first
 
 
-def prepare(words: list[str]) -> tuple[Command, list[str]]:
+def prepare(words: list[str], has_max_time: bool = False) -> tuple[Command, list[str]]:
     """The command that runs these words, and warnings about it. Raises if it could never start."""
     program = _find_program(words[0])
     script = _script_text(program)
     command = _with_interpreter(Command(program, words), script)
     refuse_running_tmux(command)
-    return command, warnings(shlex.join(words) + "\n" + script.replace("\\\n", " "))
+    text = shlex.join(words) + "\n" + script.replace("\\\n", " ")
+    if has_max_time:
+        refuse_ending_tmux(text)
+    return command, warnings(text)
 
 
 def shell() -> str:
@@ -62,6 +65,12 @@ def warnings(text: str) -> list[str]:
                 "make `hotlap grab` part of what the server runs, or pass the variable on and wait for the work"
             )
     return found
+
+
+def refuse_ending_tmux(text: str) -> None:
+    """A server that the job starts is a part of the job, with every window that anyone opens in it later."""
+    if "tmux" in _HANDS_OVER.findall(text):
+        raise HotlapError(f"--max_time would end the whole tmux server, with its other windows: {_TMUX_WAY}")
 
 
 def refuse_running_tmux(command: Command) -> None:

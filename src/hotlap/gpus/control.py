@@ -8,7 +8,7 @@ from typing import BinaryIO
 from hotlap.errors import HotlapError
 from hotlap.gpus import history
 from hotlap.gpus.family import vitals
-from hotlap.gpus.history import JobRecord
+from hotlap.gpus.history import JobRecord, State
 from hotlap.gpus.termination import Termination
 
 _PERIOD = 0.1
@@ -42,7 +42,13 @@ def copy_log(job_id: str, output: BinaryIO, follow: bool) -> None:
 
 def cancel(job_id: str) -> bool:
     """Return once it has ended. False if it had already."""
-    records = [record for record in history.with_listed(job_id) if not record.has_ended]
+    known = history.with_listed(job_id)
+    records = [record for record in known if not record.has_ended]
+    if not records and any(record.state is State.LOST for record in known):
+        raise HotlapError(
+            f"job {job_id} is lost, because the process that watched it was killed: "
+            "see `hotlap status`, or on Slurm `squeue --me`, for what may still run"
+        )
     if not records:
         return False
     for record in records:

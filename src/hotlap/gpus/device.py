@@ -35,11 +35,10 @@ def reserve_device(
 
 
 @contextmanager
-def _one_free(cards: list[Card], before_waiting: Callable[[], object] | None) -> Iterator[None]:
+def _one_free(before_waiting: Callable[[], object] | None) -> Iterator[None]:
     """Prefers an empty card. Memory that no process owns may never be given back, so a little is put up with."""
-    tolerated = max(_DESKTOP, cards[0].total // 2) if len(cards) == 1 else _DESKTOP
     with ExitStack() as stack:
-        for max_used in (Request().max_used, tolerated):
+        for max_used in (Request().max_used, _DESKTOP):
             with suppress(HotlapError):
                 (index,) = stack.enter_context(claim(timeout=0, max_used=max_used))
                 break
@@ -47,7 +46,7 @@ def _one_free(cards: list[Card], before_waiting: Callable[[], object] | None) ->
             if before_waiting:
                 before_waiting()
             say("no GPU is free; --device cuda:N would use one at once")
-            (index,) = stack.enter_context(claim(max_used=tolerated))
+            (index,) = stack.enter_context(claim(max_used=_DESKTOP))
         with Driver() as driver:
             card = driver.card(index)
         if not card.problem and not card.idle(Request().max_used):
@@ -77,7 +76,7 @@ def _reservation(
         return _take(_named(index, cards, machine))
     if all(card.problem for card in cards):
         return _take(cards[0])  # waiting would never end
-    return _one_free(machine, before_waiting)
+    return _one_free(before_waiting)
 
 
 def _named(index: int, cards: list[Card], machine: list[Card]) -> Card:

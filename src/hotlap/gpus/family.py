@@ -59,7 +59,9 @@ class Family:
         if leader and leader.born != self.born:
             return False
         parent = vitals(process.parent)
-        return parent is None or parent.group == self.pid or _session(parent.pid) != _session(process.pid)
+        while parent and parent.group == self.pid and parent.pid != self.pid:
+            parent = vitals(parent.parent)
+        return parent is None or parent.pid == self.pid or _session(parent.pid) != _session(process.pid)
 
 
 def vitals(pid: int, born: int | None = None) -> Vitals | None:

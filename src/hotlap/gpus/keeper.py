@@ -38,6 +38,9 @@ def kept(ticket: Ticket, max_time: float | None = None, listeners: Sequence[int]
 
     When `max_time` is up, it says so to the descriptors in `listeners`.
     """
+    if os.getpid() == 1:  # A container's first process would adopt the keeper, and all others end with it anyway.
+        yield
+        return
     keeper = _start(ticket, max_time, listeners if max_time else ())
     try:
         yield

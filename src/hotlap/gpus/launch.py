@@ -29,7 +29,7 @@ from hotlap.gpus.watcher import Watcher
 
 
 def run(request: Request, words: list[str], detach: bool, log: Path | None) -> NoReturn:
-    command, warnings = prepare(words)
+    command, warnings = prepare(words, bool(request.max_time))
     for warning in warnings:
         say(f"warning: {warning}")
     if names := already_given(request, detach):
@@ -42,6 +42,8 @@ def run(request: Request, words: list[str], detach: bool, log: Path | None) -> N
 
 def already_given(request: Request, detach: bool) -> list[str] | None:
     """The GPUs that this process may use without queueing."""
+    if request.max_time and os.getpid() == 1:
+        raise HotlapError("--max_time cannot end a container's first process: start the container with --init")
     names = allocated(request.count)
     if names and detach:
         raise HotlapError("--detach cannot outlive the Slurm job or the share that this runs in: leave it out")

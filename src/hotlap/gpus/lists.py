@@ -15,7 +15,7 @@ from hotlap.errors import HotlapError
 from hotlap.gpus import background, history, joblist, launch
 from hotlap.gpus.allocation import pointing_at
 from hotlap.gpus.attempts import Attempt, LocalAttempt, SlurmAttempt
-from hotlap.gpus.command import Command, shell
+from hotlap.gpus.command import Command, refuse_ending_tmux, shell
 from hotlap.gpus.history import JobRecord, State
 from hotlap.gpus.progress import say
 from hotlap.gpus.request import Request
@@ -90,6 +90,8 @@ class _OnSlurm:
 def run_list(request: Request, options: ListOptions) -> NoReturn:
     commands = joblist.read(options.path)
     executor = _OnSlurm(request, options, options.slurm) if options.slurm else _Local(request, options)
+    if request.max_time:
+        refuse_ending_tmux("\n".join(commands.values()))
     for warning in joblist.check(commands, str(options.path), programs=options.slurm is None):
         say(f"warning: {warning}")
     successes = joblist.Successes(options.logs)
