@@ -1,6 +1,8 @@
 """`hotlap tune`."""
 
+import atexit
 import functools
+import gc
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -68,6 +70,9 @@ def tune(
         config = check_model(spec, names)
         question = Question(config, None if random_weights else load_tokenizer(spec), prompt, max_new_tokens)
         model = load_model(spec, config)
+        # These objects last until the end. The collector would spend seconds on them while compiling, and at exit.
+        gc.freeze()
+        atexit.register(gc.freeze)
         original = question.ask(model)
         if load:
             api.load(model, load)
