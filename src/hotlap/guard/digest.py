@@ -18,7 +18,7 @@ from torch import nn
 
 from hotlap.guard.attributes import PLAIN, Config, attributes_of, holds_settings, is_users_object, layer_classes
 from hotlap.guard.origin import USERS, package_of
-from hotlap.guard.reach import Reach
+from hotlap.guard.reach import Reach, with_inner
 
 # What transformers and diffusers note about how a model was loaded.
 NO_EFFECT = frozenset(
@@ -141,10 +141,8 @@ class _Describer:
 
 
 def _names_read(code: types.CodeType, *operations: str) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname in operations)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_read(constant, *operations)
+    for each in with_inner(code):
+        yield from (step.argval for step in dis.get_instructions(each) if step.opname in operations)
 
 
 def _contents(array: Any) -> str:

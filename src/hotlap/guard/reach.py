@@ -269,7 +269,7 @@ def _mentions(code: types.CodeType) -> tuple[frozenset[str], list[list[Any]]]:
     """The attributes that it names, and its chains of them, each from a global or else an enclosed variable."""
     names: set[str] = set()
     chains: list[list[Any]] = []
-    for each in _with_inner(code):
+    for each in with_inner(code):
         names.update(constant for constant in each.co_consts if isinstance(constant, str) and constant.isidentifier())
         chain: list[Any] = []
         for step in dis.get_instructions(each):
@@ -283,8 +283,8 @@ def _mentions(code: types.CodeType) -> tuple[frozenset[str], list[list[Any]]]:
     return frozenset(names), chains
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)

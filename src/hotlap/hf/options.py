@@ -66,7 +66,7 @@ class Prompt:
         return rows
 
 
-def screen(model: Any, defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[..., Any]:
+def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[..., Any]:
     """Check the options before `generate` has done anything. Return it with its arguments, all but our loop."""
     options = {name: value for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
     if options.get("synced_gpus") is False:
@@ -96,7 +96,7 @@ def screen(model: Any, defaults: compat.Defaults, arguments: dict[str, Any]) -> 
         replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
         forwarded["stop_strings"] = None
-    return functools.partial(type(model).generate, model, **forwarded)
+    return functools.partial(type(defaults.model).generate, defaults.model, **forwarded)
 
 
 def _screen_lookup(config: Any, arguments: dict[str, Any]) -> None:

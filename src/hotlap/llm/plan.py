@@ -68,11 +68,10 @@ class Plan:
             raise Unsupported(self.refusal.reason)
         check_model(model, tuned=True)
         now = guard_of(model)
-        changed = changes(now, self.guard)
-        if is_current and not changed and now.addresses == self.guard.addresses and not self.guard.code.replaced():
+        if is_current and _is_alike(now, self.guard):
             self.guard = now
         else:
-            self._rebuild(now, changed)
+            self._rebuild(now, changes(now, self.guard))
 
     def _rebuild(self, now: Guard, changed: list[str]) -> None:
         self._let_go()

@@ -100,7 +100,7 @@ class TunedGenerate(Override):
         # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
         loop = functools.partial(self._accept, plan, arguments)
         vars(loop)["__signature__"] = self.loop_signature  # `generate` would work it out three times.
-        return screen(self.owner, self.defaults, arguments)(custom_generate=loop)  # type: ignore[no-any-return]
+        return screen(self.defaults, arguments)(custom_generate=loop)  # type: ignore[no-any-return]
 
     def _accept(
         self,
