@@ -103,7 +103,8 @@ def test_a_requeued_job_shows_both_runs_and_ends_with_the_second(desk, slurm):
     job = re.search(r"submitted Slurm job (\d+)", grab.err())[1]
     slurm("scontrol", "requeue", job)
     until(lambda: slurm("squeue", "-h", "-o", "%T", "-j", job) == "PENDING")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    # The node refuses a job that starts again within the second in which it was killed.
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+2")
     assert (grab.wait(200), grab.out()) == (4, "the first run\ntwo\n"), grab.err()
 
 
