@@ -26,7 +26,7 @@ SPLITS = [(32, 1, 2), (32, 2, 3), (64, 2, 2), (64, 4, 2), (64, 4, 3)]
 
 
 def widened(role: str, batch: int) -> list[Tile] | list[Split]:
-    if role == "attention":
+    if role.endswith("attention"):
         return [Split(count, *shape) for count in ((4, 8, 16) if batch == 1 else (1, 2)) for shape in SPLITS]
     if batch == 1:
         return [Tile(*shape, stages) for shape in VECTOR for stages in (1, 2, 4)]
@@ -37,6 +37,8 @@ def search(job: str) -> None:
     shape, batch, *quantize = job.split(":")
     rows = int(batch)
     config = json.loads((Path(__file__).parent / shape / "config.json").read_text()) | {"num_hidden_layers": LAYERS}
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][-LAYERS:]
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).eval()
     parts = Parts(model, "static", quantize[0] if quantize else None, [rows])
@@ -44,10 +46,10 @@ def search(job: str) -> None:
     usual = runner.launch.options(rows)
     ranked = {role: list(dict.fromkeys(usual[role] + widened(role, rows))) for role in usual}
     best = first_of(ranked)
-    one_layer = Sample(runner, parts.spec, layers=1)
+    sample = Sample(runner, parts.spec)
     changes = [{role: option} for role in ranked for option in ranked[role]]
-    run_in_threads([one_layer.idle(decode_shape(rows), best | change) for change in changes])
-    timer = Sample(runner, parts.spec, LAYERS).timer([CONTEXT] * rows)
+    run_in_threads([sample.idle(decode_shape(rows), best | change) for change in changes])
+    timer = sample.timer([CONTEXT] * rows)
 
     def seconds(settings: Settings) -> float:
         try:

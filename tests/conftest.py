@@ -8,7 +8,7 @@ import pytest
 HAS_GPU = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 

@@ -1,5 +1,9 @@
 """Small models with random weights that are sharp enough for a wrong rotation, mask or window to show."""
 
+import copy
+import json
+from pathlib import Path
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -17,19 +21,54 @@ LLAMA3_ROPE = {
     "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }  # fmt: skip
+MINISTRAL3_ROPE = {
+    "rope_type": "yarn", "rope_theta": 1e4, "factor": 100.0, "original_max_position_embeddings": 7,
+    "llama_4_scaling_beta": 0.3,
+}  # fmt: skip
+MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+GEMMA4 = MIXED | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
 SHAPES = {
     "llama": ("llama", {}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "num_key_value_heads": 1}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "phi3": ("phi3", {"num_key_value_heads": 4, "sliding_window": 11}),
     "mistral": ("mistral", {"sliding_window": 9, "head_dim": 16}),
+    "ministral": ("ministral", MIXED),
+    "ministral3": ("ministral3", {"head_dim": 16, "rope_parameters": MINISTRAL3_ROPE}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}),
-    "gpt2": ("gpt2", {}),
-    "gemma3": ("gemma3_text", {"head_dim": 16, "sliding_window": 6, "sliding_window_pattern": 2}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 2.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2, "logits_scaling": 1.5}
+        | {"attention_bias": True},
+    ),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", MIXED),
+    "glm": ("glm", {"head_dim": 16}),
+    "glm4": ("glm4", {"head_dim": 16}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt_neox": ("gpt_neox", {"rotary_pct": 0.5}),
+    "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "gelu_fast"}),
+    "gemma": ("gemma", {"head_dim": 16}),
+    "gemma2": (
+        "gemma2",
+        MIXED
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 30}
+        | {"attn_implementation": "eager"},
+    ),
+    "gemma3": ("gemma3_text", MIXED),
+    "gemma4": ("gemma4_text", GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "gemma4-shared": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 101, "use_double_wide_mlp": True},
+    ),
     "mixtral": ("mixtral", {"num_local_experts": 3}),
+    "opt": ("opt", {"ffn_dim": 72, "word_embed_proj_dim": 48}),
 }
-FUSED = ["llama", "llama3", "llama-biased", "phi3", "mistral", "qwen2", "qwen3"]
+FUSED = [name for name in SHAPES if name not in ("opt", "mixtral")]
 
 
 def sharpen(model, attention=1.5):
@@ -43,14 +82,27 @@ def sharpen(model, attention=1.5):
             else:
                 gain = attention if any(part in name for part in ("q_proj", "k_proj", "qkv_proj", "c_attn")) else 1.0
                 weight.normal_(0, gain / weight.shape[-1] ** 0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 0.9)
     return model
 
 
 def tiny(name="llama", dtype=torch.float32, seed=0, **changes):
     kind, shape = SHAPES.get(name, (name, {}))
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **BASE | shape | changes), dtype=dtype)
-    return sharpen(model).eval().to(DEVICE)
+    config = AutoConfig.for_model(kind, **copy.deepcopy(BASE | shape | changes))
+    return sharpen(AutoModelForCausalLM.from_config(config, dtype=dtype)).eval().to(DEVICE)
+
+
+def two_layers(name, dtype, device):
+    """Of a real shape in benchmarks/, with one layer of each type."""
+    shape = json.loads((Path(__file__).parents[1] / "benchmarks" / name / "config.json").read_text())
+    changes = {"num_hidden_layers": 2}
+    if types := getattr(AutoConfig.for_model(**shape), "layer_types", None):
+        changes["layer_types"] = (list(dict.fromkeys(types)) * 2)[:2]
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape | changes), dtype=dtype).eval()
 
 
 def prompts(*lengths, seed=0, vocabulary=101):

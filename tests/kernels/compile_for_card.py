@@ -1,15 +1,15 @@
 """Compiles the fused step of real shapes for a card that need not be there, and prints what each kernel needs.
 
 python -m tests.kernels.compile_for_card CAPABILITY PROCESSORS SHARED_MEMORY SHAPE:BATCH:DTYPE[:FORMAT]... [others]
+
+A shape is a folder in benchmarks/, or "tiny-" and a name in tests/models.py.
 """
 
 import json
 import sys
-from pathlib import Path
 
 import torch
 import triton
-from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from hotlap.engine.batch import InputBuffers
@@ -17,9 +17,12 @@ from hotlap.engine.kv_cache import CacheSpec, KVCache, Paged
 from hotlap.kernels.gather import append_and_gather
 from hotlap.kernels.sampling import sample
 from hotlap.kernels.settings import Card
+from hotlap.layers.attention import Attention
+from hotlap.layers.base import pieces_of
 from hotlap.layers.decoder import DRAFTS, FusedRunner, decode_shape
 from hotlap.llm.quantize import Quantized
 from hotlap.models.registry import read_model
+from tests.models import tiny, two_layers
 
 META = torch.device("meta")
 
@@ -33,16 +36,14 @@ class AbsentCard:
 
 @torch.no_grad()
 def compile_step(card, shape, batch, dtype, quantize=None):
-    config = AutoConfig.from_pretrained(Path(__file__).parents[2] / "benchmarks" / shape)
-    config.num_hidden_layers = 1
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
-    heads, size = config.num_key_value_heads, model.model.layers[0].self_attn.head_dim
-    cache = KVCache(CacheSpec((Paged(heads, size, heads, size),), dtype, META))
-    runner = FusedRunner(read_model(Quantized(model, quantize).twin if quantize else model), card)
+    model = tiny(shape[5:], dtype) if shape.startswith("tiny-") else two_layers(shape, dtype, "meta")
+    decoder = read_model(Quantized(model, quantize).twin if quantize else model)
+    heads = {one.layer: one.heads for one in pieces_of(decoder) if isinstance(one, Attention)}.values()
+    cache = KVCache(CacheSpec(tuple(Paged(*(one.kv_heads, one.head_dim) * 2) for one in heads), dtype, model.device))
+    runner = FusedRunner(decoder, card)
     shapes = [decode_shape(batch), *[DRAFTS] * (batch == 1), *runner.prefill_buckets()[-1:] * (not quantize)]
     for one in shapes:
-        runner.logits(runner(InputBuffers(1, META).load([], one), cache)[:batch])
+        runner.logits(runner(InputBuffers(1, model.device).load([], one), cache)[:batch])
 
 
 def compile_others():

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from hotlap.layers.attention import Attention
+from hotlap.kernels.paged import Heads
 from hotlap.llm import kernel_search
 
 
@@ -12,11 +12,26 @@ def plant(monkeypatch, change):
     monkeypatch.setattr(kernel_search, "read_model", lambda model: change(read(model)))
 
 
-def in_heads(**changes):
-    def change_layer(layer):
-        if not isinstance(layer, Attention):
-            return layer
-        fields = {name: change(getattr(layer.heads, name)) for name, change in changes.items()}
-        return dataclasses.replace(layer, heads=dataclasses.replace(layer.heads, **fields))
+def in_each(kind, **changes):
+    """In every piece of this class, give fields these values, or what these functions make of their old ones."""
 
-    return lambda decoder: dataclasses.replace(decoder, layers=list(map(change_layer, decoder.layers)))
+    def changed(piece):
+        if isinstance(piece, list):
+            return list(map(changed, piece))
+        if isinstance(piece, dict):
+            return {name: changed(one) for name, one in piece.items()}
+        if dataclasses.is_dataclass(piece):
+            fields = changed(vars(piece))
+        elif hasattr(piece, "_asdict"):
+            fields = changed(piece._asdict())
+        else:
+            return tuple(map(changed, piece)) if isinstance(piece, tuple) else piece
+        if isinstance(piece, kind):
+            fields |= {name: new(fields[name]) if callable(new) else new for name, new in changes.items()}
+        return type(piece)(**fields)
+
+    return changed
+
+
+def in_heads(**changes):
+    return in_each(Heads, **changes)

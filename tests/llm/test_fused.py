@@ -10,8 +10,9 @@ from transformers import DynamicCache
 
 import hotlap
 from hotlap.hf import compat
+from hotlap.kernels.embed import Rope
 from hotlap.layers import attention
-from tests.llm.bugs import in_heads, plant
+from tests.llm.bugs import in_each, in_heads, plant
 from tests.models import calls, candidates, decode_graph, logits_of, prompts, reasons, tiny, winners
 
 
@@ -70,7 +71,7 @@ def test_float16_is_as_close_to_float32_as_stock_is():
 BUGS = {
     "window": in_heads(window=lambda window: window - 1),
     "scale": in_heads(scale=lambda scale: scale * 1.1),
-    "rotation": lambda decoder: dataclasses.replace(decoder, rope=decoder.rope._replace(scaling=1.1)),
+    "rotation": in_each(Rope, scaling=1.1),
 }
 
 
@@ -97,8 +98,9 @@ def _with_own_layer(model):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: tiny("gpt2"), "not gpt2"),
-        (lambda: tiny(hidden_act="gelu"), "GELU"),
+        (lambda: tiny("opt"), "model type opt"),
+        (lambda: tiny(hidden_act="relu"), "ReLU"),
+        (lambda: tiny("gemma3", use_bidirectional_attention=True), "not causal"),
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
         (lambda: _with_own_layer(tiny()), "down_proj, a Mine"),
         (lambda: get_peft_model(tiny(), LoraConfig(use_dora=True)).eval(), "not plain LoRA"),

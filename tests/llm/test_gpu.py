@@ -1,21 +1,18 @@
 """Real shapes with sharpened random weights, in half precision."""
 
 import gc
-import json
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import hotlap
 from hotlap.backends.capture import _side_stream, capture
 from hotlap.engine.mode import inference
 from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun
-from tests.models import calls, candidates, logits_of, prompts, sharpen, tiny, winners
+from tests.models import calls, candidates, logits_of, prompts, sharpen, tiny, two_layers, winners
 
 pytestmark = pytest.mark.gpu
 
@@ -35,11 +32,8 @@ def _memory_is_given_back():
 
 def shaped(name, dtype):
     """Two layers, because the rounding in a full stack of random ones puts stock itself over 3% off."""
-    shape = json.loads((Path(__file__).parents[2] / "benchmarks" / name / "config.json").read_text())
-    config = AutoConfig.for_model(**shape | {"num_hidden_layers": 2})
     torch.manual_seed(0)
-    with torch.device("cuda"):
-        return sharpen(AutoModelForCausalLM.from_config(config, dtype=dtype), attention=1.3).eval()
+    return sharpen(two_layers(name, dtype, "cuda"), attention=1.3)
 
 
 @pytest.mark.parametrize(

@@ -47,8 +47,9 @@ def test_generate_and_pipelines_give_stocks_text(name, backend):
 
 
 @pytest.mark.slow
-def test_the_fused_step_on_real_weights():
-    whole, _ = load(SMOL)
+@pytest.mark.parametrize("name", [SMOL, "distilbert/distilgpt2"])
+def test_the_fused_step_on_real_weights(name):
+    whole, _ = load(name)
     config = copy.deepcopy(whole.config)
     config.update({"num_hidden_layers": 2, "vocab_size": 500})
     model = AutoModelForCausalLM.from_config(config).eval().to(DEVICE)

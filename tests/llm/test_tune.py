@@ -122,11 +122,11 @@ def test_slow_backends_are_skipped_near_the_limit(monkeypatch):
         ({"batch_sizes": 4}, "a list"),
         ({"strategy": "quick"}, "choose from"),
         ({"strategy": "fused", "cache": "dynamic"}, "needs cache"),
-        ({"strategy": "fused"}, "not gpt2"),
+        ({"strategy": "fused"}, "model type opt"),
     ],
 )
 def test_bad_arguments(options, message):
-    model = tiny("gpt2")
+    model = tiny("opt")
     with pytest.raises(hotlap.HotlapError, match=message):
         hotlap.tune(model, **options)
     assert "generate" not in vars(model)

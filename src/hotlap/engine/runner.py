@@ -18,6 +18,8 @@ class ModelRunner(ABC):
     beats_compilers = False  # Once it leads, a compiler is not worth its wait.
     wraps_forward = False  # It runs the model's own code, which may treat a longer text in another way.
     turning_lengths: tuple[int, ...] = ()  # past which the runner itself does
+    takes_embeds = True  # in place of ids
+    num_positions: int | None = None  # if it looks them up in a table
     cuda_graph = False  # whether any of its steps has been captured
 
     @abstractmethod

@@ -11,13 +11,16 @@ from hotlap.engine.batch import to_device
 from hotlap.engine.kv_cache import PAGE_SIZE, TRASH_SLOT, ZERO_SLOT, CacheSpec, KVCache, Paged, pool_rows
 from hotlap.engine.sequence import Sequence
 from hotlap.errors import Unsupported
+from hotlap.hf.compat import storing_layers
 from hotlap.hf.forward import Forward
 
 
 def is_plain(cache: Any) -> bool:
     """Whether `cache` holds keys and values per token and nothing else."""
     kinds = (DynamicLayer, DynamicSlidingWindowLayer)
-    return type(cache) is DynamicCache and not cache.offloading and all(type(one) in kinds for one in cache.layers)
+    if type(cache) is not DynamicCache or cache.offloading:
+        return False
+    return all(type(one) in kinds for one in storing_layers(cache))
 
 
 def cache_spec_of(model: Any) -> CacheSpec:
@@ -26,22 +29,23 @@ def cache_spec_of(model: Any) -> CacheSpec:
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
     with torch.no_grad():
         Forward(model).span(ids, 0, ids[:, 0], False, cache)
-    if not is_plain(cache) or not cache.layers or any(layer.keys is None for layer in cache.layers):
+    stored = storing_layers(cache)
+    if not is_plain(cache) or not stored or any(layer.keys is None for layer in stored):
         raise Unsupported("the model keeps other state between tokens than one key and value per layer")
     layers = tuple(
         Paged(*layer.keys.shape[1::2], *layer.values.shape[1::2], getattr(layer, "sliding_window", None))  # type: ignore[call-arg]
-        for layer in cache.layers
+        for layer in stored
     )
     settings = inspect.signature(type(model.config.get_text_config()).__init__).parameters
     if any(layer.window for layer in layers) and not {"sliding_window", "attention_chunk_size"} & set(settings):
         raise Unsupported("the config has a sliding window, which this architecture applies only through its cache")
-    return CacheSpec(layers, cache.layers[0].keys.dtype, cache.layers[0].keys.device)
+    return CacheSpec(layers, stored[0].keys.dtype, stored[0].keys.device)
 
 
 def copy_in(past: Any, cache: KVCache, rows: list[Sequence], pads: tuple[int, ...]) -> None:
     end = int(past.get_seq_length())
     slots = _slots(cache, rows, pads, 0, end, TRASH_SLOT)
-    for index, layer in enumerate(past.layers):
+    for index, layer in enumerate(storing_layers(past)):
         dropped = end - layer.keys.shape[2]  # by a sliding layer. They get zeros, because a mask does not hide a NaN.
         for pool, entries in ((cache.keys[index], layer.keys), (cache.values[index], layer.values)):
             places = pool_rows(slots[cache.group_of[index]], entries.shape[1])

@@ -32,6 +32,14 @@ def cache_in(arguments: dict[str, Any]) -> Any:
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
+def storing_layers(cache: Any) -> list[Any]:
+    """Without the last ones that read an earlier layer's keys, for which some releases keep an empty place."""
+    layers = list(cache.layers)
+    while layers and type(layers[-1]).__name__ == "DummyLayer":
+        layers.pop()
+    return layers
+
+
 def positions_of(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
 

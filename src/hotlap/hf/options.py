@@ -141,7 +141,8 @@ def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], given_m
         inputs = inputs[:, held:]
     elif mask.shape != (len(inputs), held + inputs.shape[1]) or embeddings is not None:
         raise Unsupported("the attention mask has another shape than the prompt")
-    if held and (not inputs.shape[1] or any(one.keys is None or len(one.keys) != len(inputs) for one in past.layers)):
+    layers = compat.storing_layers(past) if held else []
+    if held and (not inputs.shape[1] or any(one.keys is None or len(one.keys) != len(inputs) for one in layers)):
         raise Unsupported("the cache that was passed does not hold the start of this prompt")
     return Prompt(inputs, pads, max_length - ids.shape[1], past if held else None)
 

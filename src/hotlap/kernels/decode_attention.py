@@ -8,7 +8,20 @@ import torch
 import triton
 import triton.language as tl
 
-from hotlap.kernels.paged import Heads, Pages, Split, cache_pointers, entry_offsets, merge_splits, rotate
+from hotlap.kernels.activation import soft_cap
+from hotlap.kernels.paged import (
+    Heads,
+    Layout,
+    Pages,
+    Split,
+    cache_pointers,
+    entry_offsets,
+    inverse_rms,
+    merge_splits,
+    pairing,
+    query_growth,
+    rotate,
+)
 from hotlap.kernels.pdl import wait_for_inputs
 
 
@@ -21,9 +34,12 @@ def _load_entries(keys, values, table, t, end, head, d, KV_HEADS: tl.constexpr, 
 
 
 @triton.jit
-def _absorb(m, l, acc, query, key, value, live, scale):
+def _absorb(m, l, acc, query, key, value, live, scale, SOFT_CAP: tl.constexpr):
     """One step of an online softmax: the running maximum, the sum of the weights, and the weighted values."""
-    score = tl.where(live[None, :], tl.dot(query, tl.trans(key), input_precision="ieee") * scale, float("-inf"))
+    score = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+    if SOFT_CAP != 0.0:
+        score = soft_cap(score, SOFT_CAP)
+    score = tl.where(live[None, :], score, float("-inf"))
     new_m = tl.maximum(m, tl.max(score, 1))
     p = tl.exp(score - new_m[:, None])
     alpha = tl.exp(m - new_m)
@@ -33,9 +49,13 @@ def _absorb(m, l, acc, query, key, value, live, scale):
 
 @triton.jit(do_not_specialize=["window"])
 def _decode_attention(
-    QKV, ROTATION, Q_GAIN, K_GAIN, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, PARTIAL, ARRIVED, OUT, window, scale, eps,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAIRS: tl.constexpr,
-    PAGE: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr,
+    QKV, ROTATION, Q_GAIN, K_GAIN, SINKS, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, PARTIAL, ARRIVED, OUT,
+    window, scale, eps,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OFFSET: tl.constexpr,
+    STORES: tl.constexpr, KEY_AT: tl.constexpr, VALUE_AT: tl.constexpr, NORMS_VALUES: tl.constexpr,
+    GROUP: tl.constexpr, SOFT_CAP: tl.constexpr, BETA: tl.constexpr, GROWTH_LENGTH: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr,
     PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     unit = tl.program_id(0)
@@ -53,39 +73,56 @@ def _decode_attention(
     d = tl.arange(0, BLOCK_D)[None, :]
     t = begin + tl.arange(0, BLOCK_N)
     stores = (split == 0) & (position >= 0)
-    slot = entry_offsets(table, position, stores, head, KV_HEADS, SIZE, PAGE)
+    slot = entry_offsets(table, position, stores if STORES else position >= 0, head, KV_HEADS, SIZE, PAGE)
     if PREFETCH:
         first_keys, first_values = _load_entries(keys, values, table, t, end, head, d, KV_HEADS, SIZE, PAGE)
+    if SINKS is not None:
+        member = tl.arange(0, BLOCK_M)
+        sink = tl.load(SINKS + head * GROUP + member, member < GROUP, 0.0).to(tl.float32)
     wait_for_inputs(PDL)
 
     # All loads come before their first use, so that they share one trip to memory.
-    qkv = QKV + sequence * (GROUP + 2) * KV_HEADS * SIZE
-    queries = qkv + (head * GROUP + g) * SIZE
-    new = qkv + (GROUP * KV_HEADS + head) * SIZE
+    queries = QKV + sequence * WIDTH + (head * GROUP + g) * STRIDE
     turned = d < 2 * PAIRS
-    partner = tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
-    rotation = ROTATION + sequence * 2 * PAIRS + tl.where(d < PAIRS, d, d - PAIRS)
+    partner, pair, is_first = pairing(d, PAIRS, INTERLEAVED)
+    rotation = ROTATION + sequence * 2 * PAIRS + pair
     query = tl.load(queries + d, (g < GROUP) & (d < SIZE), 0.0)
     query_partner = tl.load(queries + partner, (g < GROUP) & turned, 0.0)
-    new_key = tl.load(new + d, d < SIZE, 0.0)
-    key_partner = tl.load(new + partner, turned, 0.0)
-    new_value = tl.load(new + KV_HEADS * SIZE + d, d < SIZE, 0.0)
+    if STORES:
+        new = QKV + sequence * WIDTH + head * STRIDE
+        new_key = tl.load(new + KEY_AT + d, d < SIZE, 0.0)
+        key_partner = tl.load(new + KEY_AT + partner, turned, 0.0)
+        new_value = tl.load(new + VALUE_AT + d, d < SIZE, 0.0)
+    else:
+        new_key = tl.load(keys + slot + d, d < tl.where(position >= 0, SIZE, 0), 0.0)
+        new_value = tl.load(values + slot + d, d < tl.where(position >= 0, SIZE, 0), 0.0)
     cos = tl.load(rotation, turned, 1.0)
     sin = tl.load(rotation + PAIRS, turned, 0.0)
-    query = rotate(query, query_partner, cos, sin, Q_GAIN, eps, d, partner, SIZE, PAIRS)
-    new_key = rotate(new_key, key_partner, cos, sin, K_GAIN, eps, d, partner, SIZE, PAIRS)
-    tl.store(keys + slot + d, new_key, d < tl.where(stores, SIZE, 0))
-    tl.store(values + slot + d, new_value, d < tl.where(stores, SIZE, 0))
+    query = rotate(query, query_partner, cos, sin, Q_GAIN, eps, d, partner, is_first, SIZE, PAIRS, OFFSET)
+    if STORES:
+        new_key = rotate(new_key, key_partner, cos, sin, K_GAIN, eps, d, partner, is_first, SIZE, PAIRS, OFFSET)
+        if NORMS_VALUES:
+            new_value = (new_value * inverse_rms(new_value, eps, SIZE)).to(new_value.dtype)
+        tl.store(keys + slot + d, new_key, d < tl.where(stores, SIZE, 0))
+        tl.store(values + slot + d, new_value, d < tl.where(stores, SIZE, 0))
 
     # Every split starts from the new token's score, which keeps its maximum finite; only the first counts its weight.
+    scale *= query_growth(position, BETA, GROWTH_LENGTH)
     m = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * scale
+    if SOFT_CAP != 0.0:
+        m = soft_cap(m, SOFT_CAP)
     l = tl.zeros((BLOCK_M,), tl.float32) + tl.where(split == 0, 1.0, 0.0)
     acc = l[:, None] * new_value.to(tl.float32)
+    if SINKS is not None:
+        with_sink = tl.maximum(m, sink)
+        acc *= tl.exp(m - with_sink)[:, None]
+        l *= tl.exp(m - with_sink) + tl.exp(sink - with_sink)
+        m = with_sink
     if PREFETCH:
-        m, l, acc = _absorb(m, l, acc, query, first_keys, first_values, t < end, scale)
+        m, l, acc = _absorb(m, l, acc, query, first_keys, first_values, t < end, scale, SOFT_CAP)
     for start in range(BLOCK_N * PREFETCH, end - begin, BLOCK_N):
         key, value = _load_entries(keys, values, table, start + t, end, head, d, KV_HEADS, SIZE, PAGE)
-        m, l, acc = _absorb(m, l, acc, query, key, value, start + t < end, scale)
+        m, l, acc = _absorb(m, l, acc, query, key, value, start + t < end, scale, SOFT_CAP)
 
     out = OUT + unit * GROUP * SIZE
     if SPLITS == 1:
@@ -103,6 +140,7 @@ def _decode_attention(
 
 
 PREFETCH_UP_TO = 1024  # programs
+MERGED_AT_ONCE = 2**14  # values, which have to fit in a program's registers
 
 
 def decode_attention(
@@ -119,20 +157,23 @@ def decode_attention(
 ) -> None:
     """For the first `num_seqs` sequences, which have one token each: store its key and value, and attend.
 
-    qkv [tokens, (heads + 2 * kv_heads) * head_dim]; rotation [tokens, 2, pairs]; out [tokens, heads * head_dim].
+    qkv [tokens, heads.width]; rotation [tokens, 2, pairs]; out [tokens, heads * head_dim].
     `arrived` has a counter for each sequence's each key-value head, which is zero before and after.
     """
     units = num_seqs * heads.kv_heads
-    assert qkv.shape[1] == (heads.num_heads + 2 * heads.kv_heads) * heads.head_dim and len(arrived) >= units
+    assert qkv.shape[1] == heads.width and len(arrived) >= units
     assert qkv.is_contiguous() and rotation.is_contiguous() and out.is_contiguous()
     partial = rotation
     if split.num_splits > 1:
         partial = rotation.new_empty(units, heads.group, split.num_splits, heads.head_dim + 16)
+    constants = heads.constants(pages, rotation)
     block_g = triton.next_power_of_2(heads.group)
+    merged_heads = max(1, MERGED_AT_ONCE // (split.num_splits * triton.next_power_of_2(heads.head_dim)))
     _decode_attention[units, split.num_splits](
-        qkv, rotation, *heads.gains, pages.addresses, pages.block_tables, pages.table_start, pages.seq_lens,
-        partial, arrived, out, *heads.scalars, **heads.constants(pages, rotation),
-        BLOCK_G=block_g, BLOCK_M=max(16, block_g), BLOCK_N=split.block_n, SPLITS=split.num_splits,
+        qkv, rotation, *heads.gains, heads.sinks, pages.addresses, pages.block_tables, pages.table_start,
+        pages.seq_lens, partial, arrived, out, *heads.scalars,
+        **constants, **heads.store_constants, **heads.score_constants, STORES=heads.layout is not Layout.QUERIES,
+        BLOCK_G=min(block_g, merged_heads), BLOCK_M=max(16, block_g), BLOCK_N=split.block_n, SPLITS=split.num_splits,
         PREFETCH=int(units * split.num_splits <= PREFETCH_UP_TO),
         num_warps=split.num_warps, num_stages=split.num_stages, PDL=pdl, launch_pdl=pdl,
     )  # fmt: skip

@@ -9,17 +9,30 @@ import torch
 import triton
 import triton.language as tl
 
+from hotlap.kernels.activation import IDENTITY, Activation, activate, gate
 from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.low_rank import LowRank, expand
-from hotlap.kernels.norm import Norm, rms_norm
+from hotlap.kernels.norm import Norm, load_gain
 from hotlap.kernels.pdl import wait_for_inputs
 
 
 class Projection(NamedTuple):
-    weight: torch.Tensor  # [outputs, inputs], contiguous
+    weight: torch.Tensor  # [outputs, inputs]; contiguous, or the transpose of a contiguous one
     bias: torch.Tensor | None = None
     adapter: LowRank | None = None
     scale: torch.Tensor | None = None  # [outputs], for a weight in int8 or float8_e4m3fn
+
+
+class Epilogue(NamedTuple):
+    """activation(results * scale) or, if `gated`, that of their first half times their second half."""
+
+    scale: float = 1.0
+    activation: Activation = IDENTITY
+    gated: bool = False
+
+    @property
+    def is_linear(self) -> bool:
+        return self.activation == IDENTITY and not self.gated
 
 
 @dataclass(frozen=True)
@@ -30,7 +43,7 @@ class Tile:
     columns: int
     num_warps: int
     num_stages: int  # tiles in flight
-    split_k: int = 1  # programs among which the matrix kernel shares a residual layer's columns
+    split_k: int = 1  # programs among which the matrix kernel shares a layer's columns, if it may write parts
 
 
 @triton.jit
@@ -78,6 +91,14 @@ def _row_values(POINTER, row, rows, WANTED: tl.constexpr, OTHERWISE: tl.constexp
 
 
 @triton.jit
+def _finish(
+    y, up, SCALE: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr
+):
+    y *= SCALE
+    return gate(y, up * SCALE, ACTIVATION, LIMIT, SLOPE) if GATED else activate(y, ACTIVATION, LIMIT)
+
+
+@triton.jit
 def _sum_eights(x):
     """Eight neighbours belong to one thread, so this moves no data, and the running sums take few registers."""
     return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
@@ -87,9 +108,9 @@ def _sum_eights(x):
 def _gemv(
     X, GAIN, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, eps,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, RESIDUAL: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr,
-    PDL: tl.constexpr,
+    BIAS: tl.constexpr, FORMAT: tl.constexpr, OFFSET: tl.constexpr, RESIDUAL: tl.constexpr,
+    SCALE: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
@@ -121,7 +142,7 @@ def _gemv(
         x = tl.load(X + k, k < K, 0.0).to(tl.float32)
         if GAIN is not None:
             squares += _sum_eights(x * x)
-            x *= tl.load(GAIN + k, k < K, 0.0).to(tl.float32)
+            x *= load_gain(GAIN, k, k < K, OFFSET)
         total += _sum_eights(dequantize(tiles[i], FORMAT) * x)
         if GATED:
             up_total += _sum_eights(dequantize(up_tiles[i], FORMAT) * x)
@@ -133,11 +154,12 @@ def _gemv(
     y = tl.sum(total, 1) * scale * row_scale + bias
     if EXTRA is not None:
         y += tl.load(EXTRA + offset + row, row < rows)
+    up = y
     if GATED:
         up = tl.sum(up_total, 1) * scale * up_scale + up_bias
         if EXTRA is not None:
             up += tl.load(EXTRA + N0 + row, row < rows)
-        y *= tl.sigmoid(y) * up
+    y = _finish(y, up, SCALE, GATED, ACTIVATION, LIMIT, SLOPE)
     if RESIDUAL:
         y += residual
         tl.debug_barrier()  # Several threads hold each residual; all have read it before one overwrites it.
@@ -146,7 +168,7 @@ def _gemv(
 
 @triton.jit
 def _load_operand(pointers, inside, like, FORMAT: tl.constexpr):
-    tile = tl.load(pointers, inside[None, :], 0, eviction_policy="evict_first")
+    tile = tl.load(pointers, inside, 0, eviction_policy="evict_first")
     if FORMAT != "":
         tile = dequantize(tile, FORMAT)
     return tile.to(like.dtype)
@@ -156,9 +178,9 @@ def _load_operand(pointers, inside, like, FORMAT: tl.constexpr):
 def _gemm(
     X, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, batch,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    BIAS: tl.constexpr, FORMAT: tl.constexpr, GATED: tl.constexpr, SPLIT_K: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr,
-    PDL: tl.constexpr,
+    BIAS: tl.constexpr, FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, SPLIT_K: tl.constexpr,
+    SCALE: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
@@ -166,7 +188,11 @@ def _gemm(
     SHARE: tl.constexpr = (K + SPLIT_K * COLUMNS - 1) // (SPLIT_K * COLUMNS) * COLUMNS
     part = tl.program_id(2)
     column = part * SHARE + tl.arange(0, COLUMNS)
-    at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column[None, :]
+    STRIDE: tl.constexpr = N0 if TRANSPOSED else 1
+    if TRANSPOSED:
+        at = row[:, None] + column.to(tl.int64)[None, :] * N0
+    else:
+        at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column[None, :]
     inputs = X + sample[None, :] * K + column[:, None]
 
     wait_for_inputs(PDL)
@@ -176,9 +202,12 @@ def _gemm(
     for start in range(0, SHARE, COLUMNS):
         inside = (start + column < K) | (SHARE * SPLIT_K == K)
         x = tl.load(inputs + start, inside[:, None] & (sample < batch)[None, :], 0.0)
-        y = tl.dot(_load_operand(weight + at + start, inside, x, FORMAT), x, y, input_precision="ieee")
+        held = inside[None, :]
+        if TRANSPOSED:
+            held = held & (row < N0)[:, None]
+        y = tl.dot(_load_operand(weight + at + start * STRIDE, held, x, FORMAT), x, y, input_precision="ieee")
         if GATED:
-            up = tl.dot(_load_operand(W1 + at + start, inside, x, FORMAT), x, up, input_precision="ieee")
+            up = tl.dot(_load_operand(W1 + at + start, held, x, FORMAT), x, up, input_precision="ieee")
 
     line, place = sample[None, :].to(tl.int64) * (N0 + N1 + N2), offset + row[:, None]
     wanted = (row < rows)[:, None] & (sample < batch)[None, :]
@@ -192,7 +221,7 @@ def _gemm(
         up += _row_values(B1, row, rows, BIAS, 0.0)[:, None]
         if EXTRA is not None:
             up += tl.load(EXTRA + line * 2 + N0 + place, wanted)
-        y *= tl.sigmoid(y) * up
+    y = _finish(y, up, SCALE, GATED, ACTIVATION, LIMIT, SLOPE)
     tl.store(Y + line * SPLIT_K + part * (N0 + N1 + N2) + place, y, wanted)
 
 
@@ -201,42 +230,43 @@ def batch_block(batch: int) -> int:
     return min(max(16, triton.next_power_of_2(batch)), 64)
 
 
+def takes_gemv(batch: int, projections: Sequence[Projection]) -> bool:
+    return batch == 1 and projections[0].weight.is_contiguous()
+
+
 def fused_linear(
     x: torch.Tensor,
     projections: Sequence[Projection],
     out: torch.Tensor,
     tile: Tile,
+    epilogue: Epilogue,
     *,
     pdl: bool,
     norm: Norm | None = None,
-    gated: bool = False,
     residual: bool = False,
-    plus: torch.Tensor | None = None,
-) -> torch.Tensor | None:
-    """Write the projections of `x` [batch, inputs], side by side, to `out`.
+) -> None:
+    """Write the projections of `x` [batch, inputs], side by side, to `out`. A gate's halves are two of them or one.
 
-    `norm` applies to `x` first. `gated` writes silu(first half) * second half, where the halves are two
-    projections or one. `residual` adds to what `out` holds.
-
-    For a batch, a residual layer leaves `out` alone and returns its result in parts. The next layer takes them as
-    `plus`, and its norm adds them to `x`: so more programs share the work, and no kernel is needed to join them.
+    Only the vector kernel can apply an RMS `norm` to `x` first, or add to a `residual` that `out` holds.
+    The matrix kernel can write parts of a sum to an `out` of [batch, parts, outputs], so that more programs share
+    the work. The next norm adds them, so no kernel is needed to join them.
     """
     batch, inputs = x.shape
-    if batch > 1 and norm is not None:
-        x, norm, plus = rms_norm(x, norm, pdl=pdl, plus=plus), None, None
-    assert plus is None and not (gated and residual)
     extra = _adapted(x, projections, norm, pdl)
-
-    parts = 2 if gated and len(projections) == 1 else 1
-    weights = [part for one in projections for part in one.weight.chunk(parts)]
-    biases = [part for one in projections if one.bias is not None for part in one.bias.chunk(parts)]
-    scales = [part for one in projections if one.scale is not None for part in one.scale.chunk(parts)]
+    halves = 2 if epilogue.gated and len(projections) == 1 else 1
+    weights = [part for one in projections for part in one.weight.chunk(halves)]
+    biases = [part for one in projections if one.bias is not None for part in one.bias.chunk(halves)]
+    scales = [part for one in projections if one.scale is not None for part in one.scale.chunk(halves)]
     kind = FORMATS.get(weights[0].dtype, "")
-    sizes = [len(weights[0])] if gated else [len(weight) for weight in weights]
-    assert len(weights) == 2 if gated else len(weights) <= 3
+    sizes = [len(weights[0])] if epilogue.gated else [len(weight) for weight in weights]
+    split_k = out.shape[1] if out.dim() == 3 else 1
+    transposed = not weights[0].is_contiguous()
+    assert len(weights) == 2 if epilogue.gated else len(weights) <= 3
     assert len(scales) == len(weights) * bool(kind) and len(biases) in (0, len(weights))
-    assert out.shape == (batch, sum(sizes))
-    assert all(tensor.is_contiguous() for tensor in (x, out, *weights, *biases, *scales))
+    assert (len(out), out.shape[-1]) == (batch, sum(sizes))
+    assert epilogue.is_linear or (split_k == 1 and not residual)
+    assert all(tensor.is_contiguous() for tensor in (x, out, *weights[1:], *biases, *scales))
+    assert not transposed or (len(weights) == 1 and weights[0].stride() == (1, sizes[0]))
     assert all(weight.shape[1] == inputs and weight.dtype == weights[0].dtype for weight in weights)
 
     weights = [weight.view(torch.int8) for weight in weights] if kind else weights
@@ -245,19 +275,20 @@ def fused_linear(
     columns = min(tile.columns, max(16, triton.next_power_of_2(inputs)))
     settings = {
         **dict(zip(("N0", "N1", "N2"), [*sizes, 0, 0], strict=False)),
-        "K": inputs, "BIAS": bool(biases), "FORMAT": kind, "GATED": gated,
+        "K": inputs, "BIAS": bool(biases), "FORMAT": kind,
+        "SCALE": epilogue.scale, "GATED": epilogue.gated, **epilogue.activation.constants,
         "ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.num_warps, "PDL": pdl, "launch_pdl": pdl,
     }  # fmt: skip
-    if batch == 1:
-        gain, eps = norm or (None, 0.0)
+    if takes_gemv(batch, projections):
+        assert split_k == 1 and (norm is None or norm.is_rms)
+        gain, eps, offset = norm[:3] if norm else (None, 0.0, 0.0)
         stages = min(tile.num_stages, triton.cdiv(inputs, columns))
-        _gemv[(blocks,)](x, gain, *pointers, out, eps, STAGES=stages, RESIDUAL=residual, **settings)
-        return None
-    block, shares = batch_block(batch), tile.split_k if residual else 1
-    result = out.new_empty(batch, shares, sum(sizes), dtype=torch.float32) if residual else out
-    settings |= {"BATCH": block, "SPLIT_K": shares, "num_stages": tile.num_stages}
-    _gemm[blocks, triton.cdiv(batch, block), shares](x, *pointers, result, batch, **settings)
-    return result if residual else None
+        _gemv[(blocks,)](x, gain, *pointers, out, eps, OFFSET=offset, STAGES=stages, RESIDUAL=residual, **settings)
+    else:
+        assert norm is None and not residual
+        block = batch_block(batch)
+        settings |= {"TRANSPOSED": transposed, "BATCH": block, "SPLIT_K": split_k, "num_stages": tile.num_stages}
+        _gemm[blocks, triton.cdiv(batch, block), split_k](x, *pointers, out, batch, **settings)
 
 
 def _adapted(x: torch.Tensor, projections: Sequence[Projection], norm: Norm | None, pdl: bool) -> torch.Tensor | None:
@@ -268,5 +299,5 @@ def _adapted(x: torch.Tensor, projections: Sequence[Projection], norm: Norm | No
         return None
     low = x.new_empty(len(x), sum(len(adapter.down) for _, adapter in adapters), dtype=torch.float32)
     tile = Tile(1, 1024, num_warps=4, num_stages=4) if len(x) == 1 else Tile(16, 64, num_warps=4, num_stages=4)
-    fused_linear(x, [Projection(adapter.down) for _, adapter in adapters], low, tile, pdl=pdl, norm=norm)
+    fused_linear(x, [Projection(adapter.down) for _, adapter in adapters], low, tile, Epilogue(), pdl=pdl, norm=norm)
     return expand(low, adapters, width, pdl=pdl)

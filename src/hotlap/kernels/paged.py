@@ -4,6 +4,7 @@ A layer's keys, and its values, are [pages, kv_heads, page_size, head_dim]. Kern
 from device memory, so a CUDA graph stays valid when the cache grows or is freed.
 """
 
+import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from hotlap.kernels.norm import Norm
+from hotlap.kernels.norm import Norm, load_gain
 
 
 class Pages(NamedTuple):
@@ -24,6 +25,15 @@ class Pages(NamedTuple):
     page_size: int
 
 
+class Layout(enum.Enum):
+    """What a token's row of the attention's input holds."""
+
+    STACKED = enum.auto()  # all queries, all keys, all values
+    BY_HEAD = enum.auto()  # each head's query, key and value in turn
+    KEYS_AS_VALUES = enum.auto()  # all queries, and all keys, which are the values too
+    QUERIES = enum.auto()  # An earlier layer has stored the keys and values.
+
+
 @dataclass(frozen=True)
 class Heads:
     """What one layer's attention computes."""
@@ -34,13 +44,27 @@ class Heads:
     scale: float
     window: int | None = None  # the keys that a query sees, its own included
     norms: tuple[Norm, Norm] | None = None  # for each query head and each key head
+    norms_values: bool = False  # each value head too, with their eps and no gain
+    interleaved: bool = False  # The rope pairs neighbours, and not the two halves.
+    soft_cap: float | None = None  # of the scores
+    sinks: torch.Tensor | None = None  # [heads], the score of one more key, which has no value
+    growth: tuple[float, int] = (0.0, 1)  # (beta, length): queries times 1 + beta * log(1 + position // length)
+    layout: Layout = Layout.STACKED
 
     def __post_init__(self) -> None:
-        assert self.norms is None or self.norms[0].eps == self.norms[1].eps
+        assert self.norms is None or (self.norms[0][1:] == self.norms[1][1:] and self.norms[0].is_rms)
+        assert self.norms or not self.norms_values
+        assert self.layout is not Layout.BY_HEAD or self.group == 1
 
     @property
     def group(self) -> int:
         return self.num_heads // self.kv_heads
+
+    @property
+    def width(self) -> int:
+        """Of a row of the input."""
+        others = {Layout.KEYS_AS_VALUES: 1, Layout.QUERIES: 0}.get(self.layout, 2)
+        return (self.num_heads + others * self.kv_heads) * self.head_dim
 
     @property
     def gains(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -51,15 +75,34 @@ class Heads:
         """The kernels' `window`, `scale` and `eps`."""
         return self.window or 2**30, self.scale, self.norms[0].eps if self.norms else 0.0
 
-    def constants(self, pages: Pages, rotation: torch.Tensor) -> dict[str, int]:
+    def constants(self, pages: Pages, rotation: torch.Tensor) -> dict[str, float]:
+        """For all attention kernels."""
         return {
             "KV_HEADS": self.kv_heads,
-            "GROUP": self.group,
             "SIZE": self.head_dim,
             "BLOCK_D": max(16, triton.next_power_of_2(self.head_dim)),
-            "PAIRS": rotation.shape[2],
             "PAGE": pages.page_size,
+            "WIDTH": self.width,
+            "STRIDE": self.head_dim * (3 if self.layout is Layout.BY_HEAD else 1),
+            "PAIRS": rotation.shape[2],
+            "INTERLEAVED": self.interleaved,
+            "OFFSET": self.norms[0].offset if self.norms else 0.0,
         }
+
+    @property
+    def store_constants(self) -> dict[str, int]:
+        """For those that store new entries: where the first head's key and value start in a row."""
+        if self.layout is Layout.BY_HEAD:
+            key, value = self.head_dim, 2 * self.head_dim
+        else:
+            key, value = self.num_heads * self.head_dim, self.width - self.kv_heads * self.head_dim
+        return {"KEY_AT": key, "VALUE_AT": value, "NORMS_VALUES": self.norms_values}
+
+    @property
+    def score_constants(self) -> dict[str, float]:
+        """For those that attend."""
+        beta, length = self.growth
+        return {"GROUP": self.group, "SOFT_CAP": self.soft_cap or 0.0, "BETA": beta, "GROWTH_LENGTH": length}
 
 
 @dataclass(frozen=True)
@@ -89,15 +132,42 @@ def entry_offsets(table, position, live, head, KV_HEADS: tl.constexpr, SIZE: tl.
 
 
 @triton.jit
-def rotate(x, other, cos, sin, GAIN, eps, d, partner, SIZE: tl.constexpr, PAIRS: tl.constexpr):
+def pairing(d, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr):
+    """For a head's elements: the one that each turns with, their pair's number, and whether it is the pair's first."""
+    if INTERLEAVED:
+        partner, pair, is_first = d ^ 1, d // 2, d % 2 == 0
+    else:
+        is_first = d < PAIRS
+        partner, pair = tl.where(is_first, d + PAIRS, d - PAIRS), tl.where(is_first, d, d - PAIRS)
+    return partner, pair, is_first
+
+
+@triton.jit
+def inverse_rms(x, eps, SIZE: tl.constexpr):
+    wide = x.to(tl.float32)
+    return tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / SIZE + eps)
+
+
+@triton.jit
+def query_growth(position, BETA: tl.constexpr, GROWTH_LENGTH: tl.constexpr):
+    factor = 1.0
+    if BETA != 0.0:
+        factor = 1.0 + BETA * tl.log(1.0 + (tl.maximum(position, 0) // GROWTH_LENGTH).to(tl.float32))
+    return factor
+
+
+@triton.jit
+def rotate(
+    x, other, cos, sin, GAIN, eps, d, partner, is_first, SIZE: tl.constexpr, PAIRS: tl.constexpr, OFFSET: tl.constexpr
+):
     """Rotate heads `x`, whose elements are paired with those of `other`. With a gain, normalise them first."""
     wide = x.to(tl.float32)
     other = other.to(tl.float32)
     if GAIN is not None:
-        scale = tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / SIZE + eps)
-        wide *= scale * tl.load(GAIN + d, d < SIZE, 0.0).to(tl.float32)
-        other *= scale * tl.load(GAIN + partner, d < 2 * PAIRS, 0.0).to(tl.float32)
-    return (wide * cos + tl.where(d < PAIRS, -other, other) * sin).to(x.dtype)
+        scale = inverse_rms(wide, eps, SIZE)
+        wide *= scale * load_gain(GAIN, d, d < SIZE, OFFSET)
+        other *= scale * load_gain(GAIN, partner, d < 2 * PAIRS, OFFSET)
+    return (wide * cos + tl.where(is_first, -other, other) * sin).to(x.dtype)
 
 
 @triton.jit
@@ -106,13 +176,14 @@ def merge_splits(
     SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`partial` is [GROUP, SPLITS, SIZE + 16]: each split's `acc`, then its `m` and its `l`."""
-    g = tl.arange(0, BLOCK_G)[:, None, None]
     d = tl.arange(0, BLOCK_D)[None, None, :]
-    rows = partial + (tl.minimum(g, GROUP - 1) * SPLITS + tl.arange(0, SPLITS)[None, :, None]) * (SIZE + 16)
-    # Other processors wrote these, so they are read past this one's own cache.
-    acc = tl.load(rows + d, d < SIZE, 0.0, cache_modifier=".cg")
-    m = tl.load(rows + SIZE, cache_modifier=".cg")
-    l = tl.load(rows + SIZE + 1, cache_modifier=".cg")
-    alpha = tl.exp(m - tl.max(m, 1, keep_dims=True))
-    result = tl.sum(acc * alpha, 1, keep_dims=True) / tl.maximum(tl.sum(l * alpha, 1, keep_dims=True), 1e-30)
-    tl.store(out + g * SIZE + d, result, (g < GROUP) & (d < SIZE))
+    for first in tl.static_range(0, GROUP, BLOCK_G):
+        g = first + tl.arange(0, BLOCK_G)[:, None, None]
+        rows = partial + (tl.minimum(g, GROUP - 1) * SPLITS + tl.arange(0, SPLITS)[None, :, None]) * (SIZE + 16)
+        # Other processors wrote these, so they are read past this one's own cache.
+        acc = tl.load(rows + d, d < SIZE, 0.0, cache_modifier=".cg")
+        m = tl.load(rows + SIZE, cache_modifier=".cg")
+        l = tl.load(rows + SIZE + 1, cache_modifier=".cg")
+        alpha = tl.exp(m - tl.max(m, 1, keep_dims=True))
+        result = tl.sum(acc * alpha, 1, keep_dims=True) / tl.maximum(tl.sum(l * alpha, 1, keep_dims=True), 1e-30)
+        tl.store(out + g * SIZE + d, result, (g < GROUP) & (d < SIZE))

@@ -12,7 +12,6 @@ from hotlap.kernels.paged import Heads, Split
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 MOST_SPLITS = 16
 
-# Roles are "qkv", "attention", "out", "gate_up", "down" and "head".
 Settings = dict[str, Any]  # a `Tile` or a `Split` for each role
 Options = dict[str, list[Any]]
 
@@ -31,9 +30,19 @@ _BYTE_VECTOR = {
     "down": [(4, 1024, 4, 4), (8, 1024, 4, 4), (4, 1024, 4, 2)],
     "head": [(4, 1024, 4, 1), (4, 1024, 4, 2)],
 }
+_ROUTER = [(1, 1024, 4, 4)]  # It has few rows.
+_VECTOR["router"] = _BYTE_VECTOR["router"] = _ROUTER
 _WIDE = [(64, 128, 4, 4), (64, 128, 4, 3), (32, 128, 2, 5)]
 _DEEP = [(64, 256, 4, 3, 2), (64, 128, 4, 4, 4), (64, 256, 4, 3, 4)]
-_MATRIX: dict[str, list[Any]] = {"qkv": _WIDE, "out": _DEEP, "gate_up": _WIDE, "down": _DEEP, "head": _WIDE[:1]}
+_MATRIX: dict[str, list[Any]] = {
+    "qkv": _WIDE,
+    "out": _DEEP,
+    "gate_up": _WIDE,
+    "down": _DEEP,
+    "head": _WIDE[:1],
+    "router": [(16, 256, 4, 4)],
+}
+_ALIKE = {"up": "qkv", "other_up": "qkv", "other_down": "out"}  # roles that are searched apart, among the same tiles
 
 
 @dataclass(frozen=True)
@@ -60,10 +69,13 @@ def tiles_for(card: Card, batch: int, role: str, weight: torch.Tensor, dtype: to
     """`dtype` is that of the inputs, which a weight of bytes is dequantised to."""
     if INTERPRETED:  # It runs one program at a time, so few large ones are best.
         return [Tile(64, 64, num_warps=4, num_stages=1, split_k=2), Tile(64, 32, num_warps=4, num_stages=2)]
-    if batch == 1:
+    role = _ALIKE.get(role, role)
+    if batch == 1 and weight.is_contiguous():
         return [Tile(*shape) for shape in (_BYTE_VECTOR if weight.element_size() == 1 else _VECTOR)[role]]
     tiles, shapes = [], _MATRIX[role]
     if shapes is _DEEP and len(weight) // 64 * 4 <= card.processors:  # Two parts would leave half of them idle.
+        shapes = shapes[::-1]
+    if shapes is _WIDE and not weight.is_contiguous() and len(weight) // 32 <= card.processors:
         shapes = shapes[::-1]
     for shape in shapes:
         tile = Tile(*shape)

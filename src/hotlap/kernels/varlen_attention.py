@@ -7,29 +7,45 @@ import torch
 import triton
 import triton.language as tl
 
-from hotlap.kernels.paged import Heads, Pages, Split, cache_pointers, entry_offsets, merge_splits, rotate
+from hotlap.kernels.activation import soft_cap
+from hotlap.kernels.paged import (
+    Heads,
+    Layout,
+    Pages,
+    Split,
+    cache_pointers,
+    entry_offsets,
+    inverse_rms,
+    merge_splits,
+    pairing,
+    query_growth,
+    rotate,
+)
 from hotlap.kernels.pdl import wait_for_inputs
 
 STORED_TOKENS = 16  # by one program
 
 
 @triton.jit
-def _load_rotated(heads, rotation, live, GAIN, eps, d, SIZE: tl.constexpr, PAIRS: tl.constexpr):
+def _load_rotated(
+    heads, rotation, live, GAIN, eps, d, SIZE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr,
+    OFFSET: tl.constexpr,
+):  # fmt: skip
     turned = live & (d < 2 * PAIRS)
-    partner = tl.where(d < PAIRS, d + PAIRS, d - PAIRS)
-    rotation += tl.where(d < PAIRS, d, d - PAIRS)
+    partner, pair, is_first = pairing(d, PAIRS, INTERLEAVED)
     x = tl.load(heads + d, live & (d < SIZE), 0.0)
     other = tl.load(heads + partner, turned, 0.0)
-    cos = tl.load(rotation, turned, 1.0)
-    sin = tl.load(rotation + PAIRS, turned, 0.0)
-    return rotate(x, other, cos, sin, GAIN, eps, d, partner, SIZE, PAIRS)
+    cos = tl.load(rotation + pair, turned, 1.0)
+    sin = tl.load(rotation + pair + PAIRS, turned, 0.0)
+    return rotate(x, other, cos, sin, GAIN, eps, d, partner, is_first, SIZE, PAIRS, OFFSET)
 
 
 @triton.jit(do_not_specialize=["first_seq"])
 def _store_varlen(
     QKV, ROTATION, GAIN, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, QUERY_START, first_seq, eps,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAIRS: tl.constexpr,
-    PAGE: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OFFSET: tl.constexpr,
+    KEY_AT: tl.constexpr, VALUE_AT: tl.constexpr, NORMS_VALUES: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     sequence = first_seq + tl.program_id(0) // KV_HEADS
     head = tl.program_id(0) % KV_HEADS
@@ -45,18 +61,24 @@ def _store_varlen(
         row = (start + token).to(tl.int64)
         live = token < count
         at = entry_offsets(table, past + token, live, head, KV_HEADS, SIZE, PAGE) + d
-        new = QKV + (row * (GROUP + 2) * KV_HEADS + GROUP * KV_HEADS + head) * SIZE
-        value = tl.load(new + KV_HEADS * SIZE + d, live & (d < SIZE), 0.0)
-        key = _load_rotated(new, ROTATION + row * 2 * PAIRS, live, GAIN, eps, d, SIZE, PAIRS)
+        new = QKV + row * WIDTH + head * STRIDE
+        rotation = ROTATION + row * 2 * PAIRS
+        value = tl.load(new + VALUE_AT + d, live & (d < SIZE), 0.0)
+        key = _load_rotated(new + KEY_AT, rotation, live, GAIN, eps, d, SIZE, PAIRS, INTERLEAVED, OFFSET)
+        if NORMS_VALUES:
+            value = (value * inverse_rms(value, eps, SIZE)).to(value.dtype)
         tl.store(keys + at, key, live & (d < SIZE))
         tl.store(values + at, value, live & (d < SIZE))
 
 
 @triton.jit(do_not_specialize=["first_seq", "window"])
 def _varlen_attention(
-    QKV, ROTATION, GAIN, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, QUERY_START, OUT, first_seq, window, scale, eps,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAIRS: tl.constexpr,
-    PAGE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    QKV, ROTATION, GAIN, SINKS, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, QUERY_START, OUT,
+    first_seq, window, scale, eps,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OFFSET: tl.constexpr,
+    GROUP: tl.constexpr, SOFT_CAP: tl.constexpr, BETA: tl.constexpr, GROWTH_LENGTH: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     sequence = first_seq + tl.program_id(0) // KV_HEADS
     kv_head = tl.program_id(0) % KV_HEADS
@@ -76,8 +98,9 @@ def _varlen_attention(
         head = kv_head * GROUP + packed % GROUP
         row = (start + token).to(tl.int64)
         live = token < count
-        queries = QKV + (row * (GROUP + 2) * KV_HEADS + head) * SIZE
-        query = _load_rotated(queries, ROTATION + row * 2 * PAIRS, live, GAIN, eps, d, SIZE, PAIRS)
+        queries = QKV + row * WIDTH + head * STRIDE
+        query = _load_rotated(queries, ROTATION + row * 2 * PAIRS, live, GAIN, eps, d, SIZE, PAIRS, INTERLEAVED, OFFSET)
+        row_scale = scale * 1.44269504 * query_growth(past + token, BETA, GROWTH_LENGTH)
 
         oldest = tl.maximum(past + first // GROUP + 1 - window, 0)
         newest = past + tl.minimum((first + BLOCK_M - 1) // GROUP + 1, count)
@@ -92,12 +115,18 @@ def _varlen_attention(
         m = tl.full((BLOCK_M,), -1e30, tl.float32)
         l = tl.zeros((BLOCK_M,), tl.float32)
         acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+        if SINKS is not None:
+            sinks = SINKS + kv_head * GROUP + (first + tl.arange(0, BLOCK_M)) % GROUP
+            m = tl.maximum(m, tl.load(sinks).to(tl.float32) * 1.44269504)
+            l += tl.where(split == 0, 1.0, 0.0)
         for tile in range(begin, end, BLOCK_N):
             t = tile + tl.arange(0, BLOCK_N)
             at = entry_offsets(table, t, t < end, kv_head, KV_HEADS, SIZE, PAGE)[:, None] + d
             held = (t < end)[:, None] & (d < SIZE)
             key = tl.load(keys + at, held, 0.0)
-            score = tl.dot(query, tl.trans(key), input_precision="ieee") * (scale * 1.44269504)
+            score = tl.dot(query, tl.trans(key), input_precision="ieee") * row_scale
+            if SOFT_CAP != 0.0:
+                score = soft_cap(score, SOFT_CAP * 1.44269504)
             if (tile < seen_from) | (tile + BLOCK_N > seen_to):
                 score = tl.where((t[None, :] <= latest) & (t[None, :] > past + token - window), score, float("-inf"))
             new_m = tl.maximum(m, tl.max(score, 1))
@@ -147,7 +176,7 @@ def varlen_attention(
 
     The rows of `out` that belong to none of them are left as they are. Only a lone sequence can be split.
     """
-    assert qkv.shape[1] == (heads.num_heads + 2 * heads.kv_heads) * heads.head_dim
+    assert qkv.shape[1] == heads.width
     assert qkv.is_contiguous() and rotation.is_contiguous() and out.is_contiguous()
     assert split.num_splits == 1 or sequences == range(1)
     units = len(sequences) * heads.kv_heads
@@ -157,14 +186,16 @@ def varlen_attention(
     query_gain, key_gain = heads.gains
     window, scale, eps = heads.scalars
 
-    _store_varlen[units, triton.cdiv(max_query_len, STORED_TOKENS)](
-        qkv, rotation, key_gain, *where, sequences.start, eps, **constants, TOKENS=STORED_TOKENS, **launch
-    )
+    if heads.layout is not Layout.QUERIES:
+        _store_varlen[units, triton.cdiv(max_query_len, STORED_TOKENS)](
+            qkv, rotation, key_gain, *where, sequences.start, eps,
+            **constants, **heads.store_constants, TOKENS=STORED_TOKENS, **launch,
+        )  # fmt: skip
     places = len(out) * heads.num_heads
     partial = out if split.num_splits == 1 else rotation.new_empty(places, split.num_splits, heads.head_dim + 16)
     _varlen_attention[units, triton.cdiv(max_query_len * heads.group, split.block_m), split.num_splits](
-        qkv, rotation, query_gain, *where, partial, sequences.start, window, scale, eps, **constants,
-        BLOCK_M=split.block_m, BLOCK_N=split.block_n, SPLITS=split.num_splits,
+        qkv, rotation, query_gain, heads.sinks, *where, partial, sequences.start, window, scale, eps,
+        **constants, **heads.score_constants, BLOCK_M=split.block_m, BLOCK_N=split.block_n, SPLITS=split.num_splits,
         num_warps=split.num_warps, num_stages=split.num_stages, **launch,
     )  # fmt: skip
     if split.num_splits > 1:

@@ -1,20 +1,32 @@
 """What all layers work on."""
 
+import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from hotlap.engine.batch import Batch
 from hotlap.engine.kv_cache import KVCache
+from hotlap.kernels.norm import Norm, Update, normalize, settle
 from hotlap.kernels.settings import Settings
 
 
 class Residual(NamedTuple):
-    """The residual stream. The norm that reads it next adds the split-K `parts`, so no kernel is spent on that."""
+    """The residual stream. The norm that reads it next applies the `update`, so no kernel is spent on that."""
 
-    hidden: torch.Tensor  # [tokens, size], updated in place
-    parts: torch.Tensor | None = None  # [tokens, parts, size]
+    hidden: torch.Tensor  # [tokens, size], changed in place
+    update: Update | None = None
+
+    def settled(self, pdl: bool) -> torch.Tensor:
+        """Afterwards `hidden` has the update, so this or `normed` may be called only once."""
+        return settle(self.hidden, self.update, pdl=pdl)
+
+    def normed(self, norm: Norm | None, pdl: bool) -> torch.Tensor:
+        if norm is None:
+            return self.settled(pdl)
+        return normalize(self.hidden, self.update, norm, torch.empty_like(self.hidden), pdl=pdl)
 
 
 @dataclass(frozen=True)
@@ -23,11 +35,22 @@ class Step:
 
     batch: Batch
     cache: KVCache
-    rotation: torch.Tensor  # [tokens, 2, pairs]
+    rotations: dict[str | None, torch.Tensor]  # [tokens, 2, pairs] for each rope, and one of no pairs for None
     counters: torch.Tensor  # zeros, for the attention's splits to count on
     settings: Settings
     pdl: bool
+    layer_inputs: torch.Tensor | None = None  # [tokens, layers, size]
 
 
 class Layer(Protocol):
     def __call__(self, x: Residual, step: Step) -> Residual: ...
+
+
+def pieces_of(whole: Any) -> Iterator[Any]:
+    """It, and the dataclasses that it is made of, in order."""
+    if isinstance(whole, list):
+        for one in whole:
+            yield from pieces_of(one)
+    elif dataclasses.is_dataclass(whole):
+        yield whole
+        yield from pieces_of(list(vars(whole).values()))

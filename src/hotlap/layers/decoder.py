@@ -1,4 +1,4 @@
-"""A whole model as the engine's `fused` runner: five kernels a layer, over the user's own weights."""
+"""A whole model as the engine's `fused` runner: a few kernels a layer, over the user's own weights."""
 
 import bisect
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from hotlap.engine.batch import MAX_ROWS, Batch, Shape
 from hotlap.engine.kv_cache import KVCache
 from hotlap.engine.runner import ModelRunner
 from hotlap.engine.sequence import Span
-from hotlap.kernels.embed import Rope, embed
-from hotlap.kernels.norm import Norm, rms_norm
+from hotlap.kernels.embed import Embedding, Rope, embed
+from hotlap.kernels.norm import Norm, normalize
 from hotlap.kernels.settings import Card, Settings
-from hotlap.layers.attention import Attention
-from hotlap.layers.base import Layer, Residual, Step
+from hotlap.layers.base import Layer, Residual, Step, pieces_of
 from hotlap.layers.launch import Launch
+from hotlap.layers.layer_inputs import LayerInputs
 from hotlap.layers.linear import Linear
 
 # The sizes that have a CUDA graph. A larger step takes longer to run than to launch.
@@ -26,11 +26,12 @@ DRAFTS = Shape(num_tokens=16, num_seqs=1, num_decodes=0, num_logits=16, max_quer
 
 @dataclass(frozen=True)
 class Decoder:
-    embedding: torch.Tensor
-    rope: Rope
-    layers: list[Layer]
+    embedding: Embedding
+    ropes: dict[str, Rope]
+    blocks: list[list[Layer]]  # one for each of the model's decoder layers
     norm: Norm
     head: Linear
+    layer_inputs: LayerInputs | None = None
 
 
 class FusedRunner(ModelRunner):
@@ -39,23 +40,31 @@ class FusedRunner(ModelRunner):
 
     def __init__(self, decoder: Decoder, card: Card) -> None:
         self.decoder = decoder
-        heads = next(layer.heads for layer in decoder.layers if isinstance(layer, Attention))
-        linears = [one for layer in decoder.layers for one in vars(layer).values() if isinstance(one, Linear)]
-        self.launch = Launch(card, heads, [*linears, decoder.head], decoder.embedding.dtype)
-        self.counters = decoder.embedding.new_zeros(MAX_ROWS * heads.kv_heads, dtype=torch.int32)
-        self.output = decoder.embedding.new_empty(MAX_ROWS, decoder.embedding.shape[1])
+        table = decoder.embedding.table
+        self.launch = Launch(card, list(pieces_of(decoder)), table.dtype)
+        kv_heads = max(heads.kv_heads for heads in self.launch.heads.values())
+        self.counters = table.new_zeros(MAX_ROWS * kv_heads, dtype=torch.int32)
+        self.output = table.new_empty(MAX_ROWS, table.shape[1])
+        self.no_rotation = table.new_empty(1, 2, 0, dtype=torch.float32)
+        self.takes_embeds = decoder.layer_inputs is None
+        if decoder.embedding.positions is not None:
+            self.num_positions = len(decoder.embedding.positions)
 
     def __call__(self, batch: Batch, cache: KVCache, settings: Settings | None = None) -> torch.Tensor:
         decoder, pdl = self.decoder, self.launch.card.pdl
-        hidden, rotation = embed(batch.input_ids, decoder.embedding, batch.positions, batch.rope_lens, decoder.rope)
-        if batch.embeds is not None:
-            hidden.copy_(batch.embeds)
-        step = Step(batch, cache, rotation, self.counters, settings or self.launch.settings(batch.shape), pdl)
+        settings = settings or self.launch.settings(batch.shape)
+        inputs = batch.input_ids if batch.embeds is None else batch.embeds
+        hidden, found = embed(inputs, decoder.embedding, batch.positions, batch.rope_lens, [*decoder.ropes.values()])
+        rotations: dict[str | None, torch.Tensor] = {None: self.no_rotation}
+        rotations.update(zip(decoder.ropes, found, strict=True))
+        layer_inputs = decoder.layer_inputs(hidden, batch, settings, pdl) if decoder.layer_inputs else None
+        step = Step(batch, cache, rotations, self.counters, settings, pdl, layer_inputs)
         x = Residual(hidden)
-        for layer in decoder.layers:
-            x = layer(x, step)
+        for block in decoder.blocks:
+            for layer in block:
+                x = layer(x, step)
         out = self.output[: batch.shape.num_logits]
-        return rms_norm(x.hidden, decoder.norm, pdl=pdl, plus=x.parts, rows=batch.logit_indices, out=out)
+        return normalize(x.hidden, x.update, decoder.norm, out, pdl=pdl, rows=batch.logit_indices)
 
     def logits(self, output: torch.Tensor, settings: Settings | None = None) -> torch.Tensor:
         return self.decoder.head(

@@ -1,37 +1,44 @@
 """Which launch settings a fused model's kernels get, for a batch of any shape."""
 
+from typing import Any, Protocol, runtime_checkable
+
 import torch
 
 from hotlap.engine.batch import Shape
-from hotlap.kernels.paged import Heads
 from hotlap.kernels.search import first_of
-from hotlap.kernels.settings import Card, Options, Settings, split_for_drafts, split_for_prompts, splits_for, tiles_for
-from hotlap.layers.linear import Linear
+from hotlap.kernels.settings import Card, Options, Settings, split_for_drafts, split_for_prompts, splits_for
+from hotlap.layers.attention import Attention
 
-MOST_GEMM_ROWS = 64  # From here on cuBLAS is faster, but it cannot read quantised weights.
-SMALL_PRODUCT = 2**30  # rows times weights. Up to here, one launch in place of several gains more than cuBLAS would.
 SMALL_BATCH = 16  # From 2 rows to this many, the matrix kernels are the same.
 
 
+@runtime_checkable
+class Product(Protocol):
+    """A piece that multiplies by weights."""
+
+    @property
+    def role(self) -> str: ...
+
+    @property
+    def weights(self) -> list[torch.Tensor]: ...
+
+    def options(self, card: Card, rows: int, dtype: torch.dtype) -> Options: ...
+
+
 class Launch:
-    def __init__(self, card: Card, heads: Heads, linears: list[Linear], dtype: torch.dtype) -> None:
+    def __init__(self, card: Card, pieces: list[Any], dtype: torch.dtype) -> None:
         self.card = card
-        self.heads = heads
-        self.linears = {one.role: one for one in linears}
+        self.heads = {one.role: one.heads for one in pieces if isinstance(one, Attention)}
+        self.products = [one for one in pieces if isinstance(one, Product)]
         self.dtype = dtype
         self.searched: dict[int, Settings] = {}  # by the number of decoding rows
         self.known_tiles: dict[int, Settings] = {}
 
     def options(self, rows: int) -> Options:
         """For a step of decoding."""
-        options: Options = {"attention": splits_for(self.card, rows, self.heads, self.dtype)}
-        rows = _kernel_rows(rows)
-        for role, linear in self.linears.items():
-            weight, _, _, scale = linear.projections[0]
-            is_small = rows * sum(one.weight.numel() for one in linear.projections) <= SMALL_PRODUCT
-            saves_launches = linear.gated or len(linear.projections) > 1
-            if rows <= MOST_GEMM_ROWS or scale is not None or (is_small and saves_launches):
-                options[role] = tiles_for(self.card, rows, role, weight, self.dtype)
+        options: Options = {role: splits_for(self.card, rows, heads, self.dtype) for role, heads in self.heads.items()}
+        for product in self.products:
+            options |= product.options(self.card, _kernel_rows(rows), self.dtype)
         return options
 
     def note_search(self, rows: int, settings: Settings) -> None:
@@ -39,7 +46,7 @@ class Launch:
         self.known_tiles.clear()
 
     def tiles(self, rows: int) -> Settings:
-        """For the linear layers. A search at one size serves all that run the same kernels."""
+        """For the products. A search at one size serves all that run the same kernels."""
         if (kernel := _kernel_rows(rows)) not in self.known_tiles:
             alike = [size for size in self.searched if _kernel_rows(size) == kernel]
             self.known_tiles[kernel] = self.searched[max(alike)] if alike else first_of(self.options(kernel))
@@ -47,12 +54,14 @@ class Launch:
 
     def settings(self, shape: Shape) -> Settings:
         rows = max(1, shape.num_decodes)
-        split = splits_for(self.card, rows, self.heads, self.dtype)[0]
         lone_and_short = shape.num_seqs == 1 and shape.num_tokens <= SMALL_BATCH
-        return self.tiles(shape.num_tokens) | {
-            "attention": self.searched[rows]["attention"] if rows in self.searched else split,
-            "varlen": (split_for_drafts if lone_and_short else split_for_prompts)(self.card, self.heads, self.dtype),
-        }
+        split_for_varlen = split_for_drafts if lone_and_short else split_for_prompts
+        settings = dict(self.tiles(shape.num_tokens))
+        for role, heads in self.heads.items():
+            searched = self.searched.get(rows)
+            settings[role] = searched[role] if searched else splits_for(self.card, rows, heads, self.dtype)[0]
+            settings[f"varlen_{role}"] = split_for_varlen(self.card, heads, self.dtype)
+        return settings
 
 
 def _kernel_rows(rows: int) -> int:

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 import torch
 
 from hotlap.kernels.blas_linear import blas_linear
-from hotlap.kernels.linear import Projection, fused_linear
-from hotlap.kernels.norm import Norm
-from hotlap.kernels.settings import Settings
+from hotlap.kernels.linear import Epilogue, Projection, Tile, fused_linear, takes_gemv
+from hotlap.kernels.norm import Norm, Update
+from hotlap.kernels.settings import Card, Options, Settings, tiles_for
 from hotlap.layers.base import Residual
+
+MOST_GEMM_ROWS = 64  # From here on cuBLAS is faster, but it cannot read quantised weights.
+SMALL_PRODUCT = 2**30  # rows times weights. Up to here, one launch in place of several gains more than cuBLAS would.
+PLAIN = Epilogue()
 
 
 @dataclass(frozen=True)
@@ -17,24 +21,53 @@ class Linear:
 
     role: str
     projections: list[Projection]
-    gated: bool = False  # silu(first half) * second half
+    epilogue: Epilogue = PLAIN
 
     @property
     def out_features(self) -> int:
-        return sum(len(one.weight) for one in self.projections) // (2 if self.gated else 1)
+        return sum(map(len, self.weights)) // (2 if self.epilogue.gated else 1)
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        return [one.weight for one in self.projections]
+
+    def options(self, card: Card, rows: int, dtype: torch.dtype) -> Options:
+        is_small = rows * sum(weight.numel() for weight in self.weights) <= SMALL_PRODUCT
+        saves_launches = self.epilogue.gated or len(self.projections) > 1
+        if rows <= MOST_GEMM_ROWS or self.projections[0].scale is not None or (is_small and saves_launches):
+            return {self.role: tiles_for(card, rows, self.role, self.weights[0], dtype)}
+        return {}
 
     def __call__(self, x: Residual, norm: Norm | None, settings: Settings, pdl: bool) -> torch.Tensor:
         tile = settings.get(self.role)
-        dtype = torch.float32 if tile and self.role == "head" else x.hidden.dtype
+        dtype = torch.float32 if tile and self.role in ("head", "router") else x.hidden.dtype
         out = x.hidden.new_empty(len(x.hidden), self.out_features, dtype=dtype)
-        if tile:
-            fused_linear(x.hidden, self.projections, out, tile, pdl=pdl, norm=norm, gated=self.gated, plus=x.parts)
+        if tile and norm and norm.is_rms and x.update is None and takes_gemv(len(out), self.projections):
+            fused_linear(x.hidden, self.projections, out, tile, self.epilogue, pdl=pdl, norm=norm)
         else:
-            blas_linear(x.hidden, self.projections, out, pdl=pdl, norm=norm, gated=self.gated, plus=x.parts)
+            self._run(x.normed(norm, pdl), out, tile, pdl)
         return out
 
-    def add_to(self, hidden: torch.Tensor, x: torch.Tensor, settings: Settings, pdl: bool) -> Residual:
-        if tile := settings.get(self.role):
-            return Residual(hidden, fused_linear(x, self.projections, hidden, tile, pdl=pdl, residual=True))
-        blas_linear(x, self.projections, hidden, pdl=pdl, residual=True)
-        return Residual(hidden)
+    def parts(self, x: torch.Tensor, settings: Settings, pdl: bool) -> torch.Tensor:
+        """[tokens, parts, outputs], whose sum is the result."""
+        if not (tile := settings.get(self.role)):
+            return self._run(x, x.new_empty(len(x), self.out_features), None, pdl)[:, None]
+        count = 1 if takes_gemv(len(x), self.projections) else tile.split_k
+        return self._run(x, x.new_empty(len(x), count, self.out_features, dtype=torch.float32), tile, pdl)
+
+    def add_to(
+        self, hidden: torch.Tensor, x: torch.Tensor, post_norm: Norm | None, settings: Settings, pdl: bool
+    ) -> Residual:
+        tile = settings.get(self.role)
+        if post_norm or (tile and not takes_gemv(len(x), self.projections)):
+            return Residual(hidden, Update(self.parts(x, settings, pdl), post_norm))
+        return Residual(self._run(x, hidden, tile, pdl, residual=True))
+
+    def _run(
+        self, x: torch.Tensor, out: torch.Tensor, tile: Tile | None, pdl: bool, residual: bool = False
+    ) -> torch.Tensor:
+        if tile:
+            fused_linear(x, self.projections, out, tile, self.epilogue, pdl=pdl, residual=residual)
+        else:
+            blas_linear(x, self.projections, out, self.epilogue, residual=residual)
+        return out

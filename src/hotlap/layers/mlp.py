@@ -1,4 +1,4 @@
-"""The gated feed-forward half of a decoder layer."""
+"""The feed-forward half of a decoder layer."""
 
 from dataclasses import dataclass
 
@@ -9,10 +9,11 @@ from hotlap.layers.linear import Linear
 
 @dataclass(frozen=True)
 class MLP:
-    norm: Norm
-    gate_up: Linear
+    norm: Norm | None
+    up: Linear  # with its activation or its gate
     down: Linear
+    post_norm: Norm | None = None
 
     def __call__(self, x: Residual, step: Step) -> Residual:
-        inner = self.gate_up(x, self.norm, step.settings, step.pdl)
-        return self.down.add_to(x.hidden, inner, step.settings, step.pdl)
+        inner = self.up(x, self.norm, step.settings, step.pdl)
+        return self.down.add_to(x.hidden, inner, self.post_norm, step.settings, step.pdl)

@@ -21,7 +21,9 @@ from hotlap.kernels.linear import batch_block
 from hotlap.kernels.search import each_option, fastest, run_in_threads
 from hotlap.kernels.settings import INTERPRETED, Card, Settings
 from hotlap.layers.attention import Attention
+from hotlap.layers.base import Layer, pieces_of
 from hotlap.layers.decoder import DECODE_ROWS, FusedRunner, decode_shape
+from hotlap.layers.launch import Product
 from hotlap.models.registry import read_model
 from hotlap.tuning.load import watching_load
 from hotlap.tuning.memo import Memo
@@ -29,9 +31,9 @@ from hotlap.tuning.timing import clock, synchronize
 
 log = logging.getLogger("hotlap")
 
-LAYERS = 8  # enough to be far larger than the card's cache
+LAYERS = 8  # enough to be far larger than the card's cache, and to have one of each kind
 CONTEXT = 640
-SMALLEST_LAYER = 2**22  # weights; below this the launches take a step's time, whatever the settings
+SMALLEST_LAYER = 6_000_000  # weights; below this the launches take a step's time, whatever the settings
 
 
 def fused_runner(model: Any, spec: CacheSpec) -> FusedRunner:
@@ -43,7 +45,7 @@ def fused_runner(model: Any, spec: CacheSpec) -> FusedRunner:
         raise Unsupported("it needs an Ampere or newer GPU")
     if model.dtype not in (torch.float16, torch.float32, *(() if INTERPRETED else (torch.bfloat16,))):
         raise Unsupported(f"it does not compute in {model.dtype}")
-    for layer in decoder.layers:
+    for layer in pieces_of(decoder):
         if isinstance(layer, Attention):
             heads, kept = layer.heads, spec.layers[layer.layer]
             if (heads.kv_heads, heads.head_dim) * 2 != kept[:4] or (heads.window or 2**62) > (kept.window or 2**62):
@@ -53,7 +55,8 @@ def fused_runner(model: Any, spec: CacheSpec) -> FusedRunner:
         if rows.isdecimal() and int(rows) >= 1 and isinstance(stored, dict):
             options = runner.launch.options(_bucket(int(rows)))
             found = {role: one for role in options for one in options[role] if _plain(one) == stored.get(role)}
-            found.setdefault("attention", options["attention"][0])  # The stored split may no longer be offered.
+            for role in runner.launch.heads:
+                found.setdefault(role, options[role][0])  # The stored split may no longer be offered.
             if found.keys() == options.keys():
                 runner.launch.note_search(_bucket(int(rows)), found)
     return runner
@@ -63,10 +66,11 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     """Compile all that it will run, side by side, and search the settings for `batch_sizes` if that is worth it."""
     launch = runner.launch
     sizes = [rows for rows in dict.fromkeys(map(_bucket, batch_sizes)) if rows not in launch.searched]
-    weights = sum(one.weight.numel() for role in ("qkv", "gate_up") for one in launch.linears[role].projections)
+    products = [one for one in pieces_of(runner.decoder.blocks[0]) if isinstance(one, Product)]
+    weights = sum(weight.numel() for one in products for weight in one.weights)
     if weights < SMALLEST_LAYER:
         sizes = []
-    sample = Sample(runner, spec, layers=1)
+    sample = Sample(runner, spec)
     jobs = [
         sample.idle(decode_shape(rows), settings) for rows in sizes for settings in each_option(launch.options(rows))
     ]
@@ -81,20 +85,28 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     for rows in sizes:
         log.info("searching the kernels' settings for batch %d on this card", rows)
         with watching_load(spec.device) as load:
-            best = fastest(launch.options(rows), Sample(runner, spec, LAYERS).timer([CONTEXT] * rows))
+            best = fastest(launch.options(rows), Sample(runner, spec).timer([CONTEXT] * rows))
         launch.note_search(rows, best)
         if not load.was_busy:
             memo.write(memo.read() | {str(rows): {role: _plain(one) for role, one in best.items()}})
 
 
 class Sample:
-    """A runner's first layers, which all share one layer's cache."""
+    """A runner's first layers and its last two. Those with heads of one shape share one layer's cache."""
 
-    def __init__(self, runner: FusedRunner, spec: CacheSpec, layers: int) -> None:
-        kept = runner.decoder.layers[: layers * len(runner.decoder.layers) // len(spec.layers)]
-        kept = [dataclasses.replace(one, layer=0) if isinstance(one, Attention) else one for one in kept]
-        self.runner = FusedRunner(dataclasses.replace(runner.decoder, layers=kept), runner.launch.card)
-        self.cache = KVCache(dataclasses.replace(spec, layers=spec.layers[:1]))
+    def __init__(self, runner: FusedRunner, spec: CacheSpec) -> None:
+        kinds = [layer._replace(window=None) for layer in spec.layers]
+        distinct = tuple(dict.fromkeys(kinds))
+
+        def on_shared_cache(layer: Layer) -> Layer:
+            if isinstance(layer, Attention):
+                return dataclasses.replace(layer, layer=distinct.index(kinds[layer.layer]))
+            return layer
+
+        blocks = runner.decoder.blocks
+        blocks = [list(map(on_shared_cache, block)) for block in blocks[:-2][: LAYERS - 2] + blocks[-2:]]
+        self.runner = FusedRunner(dataclasses.replace(runner.decoder, blocks=blocks), runner.launch.card)
+        self.cache = KVCache(dataclasses.replace(spec, layers=distinct))
         self.first: Captured | None = None
 
     def idle(self, shape: Shape, settings: Settings) -> Callable[[], object]:
@@ -111,7 +123,7 @@ class Sample:
         """The seconds of a step of decoding, on random entries, for sequences of these lengths."""
         device, spans, used = self.cache.spec.device, [], 1
         for index, context in enumerate(contexts):
-            sequence = TokenSequence.of(index, bytes(4 * (context + 1)), 1)
+            sequence = TokenSequence.of(index, [index] * (context + 1), 1)
             sequence.block_tables = [array("i", range(used, used := used + pages_for(context + 1)))]
             spans.append(Span(sequence, context, context + 1, 1, context + 1))
         self.cache.grow(0, used)
@@ -135,8 +147,8 @@ def _bucket(rows: int) -> int:
 
 
 def _memo(runner: FusedRunner, spec: CacheSpec) -> Memo:
-    linears = [runner.launch.linears[role] for role in ("qkv", "out", "gate_up", "down", "head")]
-    shapes = [(one.weight.shape, one.weight.dtype) for linear in linears for one in linear.projections]
+    products = {one.role: one for one in runner.launch.products}
+    shapes = [(weight.shape, weight.dtype) for one in products.values() for weight in one.weights]
     return Memo("kernels", runner.launch.card, triton.__version__, spec.layers[0][:4], spec.dtype, shapes)
 
 

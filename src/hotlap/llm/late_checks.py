@@ -46,6 +46,9 @@ class LateChecks:
         model = self.parts.model
         if (stretched := compat.dynamic_rope_length(model.config)) and length >= stretched:
             raise Unsupported(f"the call may reach {stretched} tokens, where dynamic rope depends on earlier calls")
+        for positions in filter(None, (runner.num_positions for runner in self.runners)):
+            if length > positions + 1:  # The last token is not read.
+                raise Unsupported(f"the call may pass the model's {positions} positions: lower max_new_tokens")
         turns = [turn for turn in self.turns if turn.after < length]
         if turns and turns[-1].verified_at > 1.5 * longest_verified(model):
             raise Unsupported(

@@ -82,7 +82,7 @@ def ignores_padding(model: Any) -> bool:
     # The engine may also pad a row only after its prompt has been read.
     cache, padded_cache = DynamicCache(config=model.config), DynamicCache(config=model.config)
     forward.span(ids[:, 3:-1], 0, none, False, cache)
-    for index, layer in enumerate(cache.layers):
+    for index, layer in enumerate(compat.storing_layers(cache)):
         padded_cache.update(*(nn.functional.pad(one, (0, 0, 3, 0)) for one in (layer.keys, layer.values)), index)
     padded_later = forward.span(ids[:, -1:], 6, three, True, padded_cache)
     allowed = 1e-4 if reference_dtype(model.dtype, model.device) is None else 0.03

@@ -123,6 +123,8 @@ class TunedGenerate(Override):
         wants_cache = config.return_dict_in_generate or compat.cache_in(arguments) is not None
         if parts.cache != "static" and (wants_cache or prompt.inputs.dim() != 2):
             raise Unsupported('the call uses a cache or embeddings, which needs tuning with cache="static"')
+        if prompt.inputs.dim() != 2 and not plan.runners.prefill.takes_embeds:
+            raise Unsupported("the model's per-layer embeddings need the tokens: pass input_ids")
         rope_switch = read_rope_switch(model, prompt)
         drafter = read_lookup(model, prompt, input_ids, config)
         if drafter and parts.cache != "static":

@@ -8,8 +8,8 @@ from hotlap.models import llama, reader
 
 
 def read(model: Any) -> Decoder:
-    return reader.decoder(model, "Mistral", _layers)
+    return reader.decoder(model, _layers)
 
 
 def _layers(index: int, layer: Any) -> list[Layer]:
-    return [llama.attention(index, layer, layer.self_attn.config.sliding_window), llama.mlp(layer)]
+    return [llama.attention(index, layer, window=layer.self_attn.config.sliding_window), llama.mlp(layer)]

@@ -10,21 +10,24 @@ from hotlap.models import reader
 
 
 def read(model: Any) -> Decoder:
-    return reader.decoder(model, "Phi3", _layers)
+    return reader.decoder(model, _layers)
 
 
 def _layers(index: int, layer: Any) -> list[Layer]:
-    reader.require_silu(layer.mlp.activation_fn)
     attention = Attention(
         layer=index,
-        norm=reader.rms_norm(layer.input_layernorm),
+        norm=reader.norm(layer.input_layernorm),
         qkv=reader.linear("qkv", layer.self_attn.qkv_proj),
-        heads=reader.heads(layer.self_attn, layer.self_attn.config.sliding_window),
+        heads=reader.heads(layer.self_attn, window=layer.self_attn.config.sliding_window),
         out=reader.linear("out", layer.self_attn.o_proj),
     )
-    mlp = MLP(
-        norm=reader.rms_norm(layer.post_attention_layernorm),
-        gate_up=reader.linear("gate_up", layer.mlp.gate_up_proj, gated=True),
+    return [attention, mlp(layer)]
+
+
+def mlp(layer: Any) -> MLP:
+    activation = reader.activation(layer.mlp.activation_fn)
+    return MLP(
+        norm=reader.norm(layer.post_attention_layernorm),
+        up=reader.linear("gate_up", layer.mlp.gate_up_proj, activation=activation, gated=True),
         down=reader.linear("down", layer.mlp.down_proj),
     )
-    return [attention, mlp]

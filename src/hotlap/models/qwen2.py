@@ -1,4 +1,4 @@
-"""Qwen2 and 2.5: Llama with a sliding window in some layers."""
+"""Qwen2 and 2.5, and Ministral: Llama with a sliding window in some layers."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from hotlap.models import llama, reader
 
 
 def read(model: Any) -> Decoder:
-    return reader.decoder(model, "Qwen2", _layers)
+    return reader.decoder(model, _layers)
 
 
 def _layers(index: int, layer: Any) -> list[Layer]:
-    return [llama.attention(index, layer, layer.self_attn.sliding_window), llama.mlp(layer)]
+    return [llama.attention(index, layer, window=reader.window(layer.self_attn)), llama.mlp(layer)]

@@ -1,51 +1,64 @@
 """Reads transformers' modules. Anything that is not exactly as transformers builds it rules the model out."""
 
 import copy
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from hotlap.errors import Unsupported
-from hotlap.guard.reach import Reach
-from hotlap.kernels.embed import Rope
-from hotlap.kernels.linear import Projection
+from hotlap.kernels.activation import IDENTITY, Activation
+from hotlap.kernels.embed import Embedding, Rope
+from hotlap.kernels.linear import Epilogue, Projection
 from hotlap.kernels.norm import Norm
 from hotlap.kernels.paged import Heads
+from hotlap.layers.attention import ONLY_ROPE
 from hotlap.layers.base import Layer
 from hotlap.layers.decoder import Decoder
 from hotlap.layers.linear import Linear
 from hotlap.layers.quantized import QuantizedLinear
+from hotlap.models.known import ACTIVATIONS, text_model
 from hotlap.models.lora import active_adapter, is_lora
 
-FIXED_ROPES = ("default", "linear", "llama3", "yarn")
+FIXED_ROPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
-def decoder(model: Any, prefix: str, read_layer: Callable[[int, Any], list[Layer]]) -> Decoder:
-    """Of a model whose classes' names start with `prefix`."""
-    _check_modules(model, prefix)
-    if foreign := Reach(model).foreign:
-        raise Unsupported(f"it does not know the code at {next(iter(foreign))}")
-    body = model.model
-    if not getattr(model.config, "is_causal", True) or body.embed_tokens.max_norm is not None:
-        raise Unsupported("the model's attention is not causal, or its embedding is renormalised")
-    modules = body.layers[: model.config.num_hidden_layers]
-    return Decoder(
-        embedding=body.embed_tokens.weight,
-        rope=rope(body.rotary_emb),
-        layers=[layer for index, module in enumerate(modules) for layer in read_layer(index, module)],
-        norm=rms_norm(body.norm),
-        head=linear("head", model.lm_head),
-    )
+def decoder(model: Any, read_layer: Callable[[int, Any], list[Layer]], **others: Any) -> Decoder:
+    """Of a model whose parts have Llama's names. `others` are the fields that are not read as Llama's."""
+    body = text_model(model)
+    modules = body.layers[: body.config.num_hidden_layers]
+    fields: dict[str, Any] = {
+        "embedding": embedding(body.embed_tokens),
+        "ropes": ropes(body.rotary_emb),
+        "blocks": [read_layer(index, module) for index, module in enumerate(modules)],
+        "norm": norm(body.norm),
+        "head": linear("head", model.lm_head),
+    }
+    return Decoder(**fields | others)
 
 
-def rope(module: Any) -> Rope:
-    if module.rope_type in FIXED_ROPES:
-        return Rope(module.inv_freq, float(module.attention_scaling))
-    if module.rope_type != "longrope":
-        raise Unsupported(f"it does not know the rope type {module.rope_type!r}")
+def embedding(module: Any) -> Embedding:
+    if not isinstance(module, nn.Embedding) or module.max_norm is not None:
+        raise Unsupported("an embedding is adapted or renormalised")
+    return Embedding(module.weight, getattr(module, "embed_scale", None))
+
+
+def ropes(module: Any) -> dict[str, Rope]:
+    """The module has one, or one for each type of layer."""
+    if isinstance(module.rope_type, dict):
+        return {name: _fixed_rope(module, kind, f"{name}_") for name, kind in module.rope_type.items()}
+    return {ONLY_ROPE: _long_rope(module) if module.rope_type == "longrope" else _fixed_rope(module, module.rope_type)}
+
+
+def _fixed_rope(module: Any, kind: str, prefix: str = "") -> Rope:
+    if kind not in FIXED_ROPES:
+        raise Unsupported(f"it does not know the rope type {kind!r}")
+    return Rope(getattr(module, f"{prefix}inv_freq"), float(getattr(module, f"{prefix}attention_scaling")))
+
+
+def _long_rope(module: Any) -> Rope:
     switch = module.config.rope_parameters["original_max_position_embeddings"]
 
     def frequencies(position: int) -> torch.Tensor:
@@ -57,30 +70,53 @@ def rope(module: Any) -> Rope:
     return Rope(frequencies(0), float(module.attention_scaling), frequencies(switch), switch)
 
 
-def heads(attention: Any, window: int | None, norms: tuple[Norm, Norm] | None = None) -> Heads:
+def heads(attention: Any, **features: Any) -> Heads:
     num_heads = attention.o_proj.in_features // attention.head_dim
     kv_heads = num_heads // attention.num_key_value_groups
-    return Heads(num_heads, kv_heads, attention.head_dim, float(attention.scaling), window, norms)
+    return Heads(num_heads, kv_heads, attention.head_dim, float(attention.scaling), **features)
 
 
-def linear(role: str, *modules: Any, gated: bool = False) -> Linear:
+def layer_type(attention: Any) -> str:
+    return attention.config.layer_types[attention.layer_idx]  # type: ignore[no-any-return]
+
+
+def window(attention: Any) -> int | None:
+    """Of a model whose layers have types. Masks take it from the config, and FlashAttention from the module."""
+    found = attention.config.sliding_window if layer_type(attention) == "sliding_attention" else None
+    if getattr(attention, "sliding_window", found) != found:
+        raise Unsupported(f"layer {attention.layer_idx} and the config disagree about the sliding window")
+    return found
+
+
+def linear(
+    role: str, *modules: Any, scale: float = 1.0, activation: Activation = IDENTITY, gated: bool = False
+) -> Linear:
     projections = [_projection(module) for module in modules]
     if len({one.bias is None for one in projections}) > 1:
         raise Unsupported("only some of the projections that run together have a bias")
-    return Linear(role, projections, gated)
+    return Linear(role, projections, Epilogue(float(scale), activation, gated))
 
 
-def rms_norm(module: Any) -> Norm:
-    return Norm(module.weight, float(module.variance_epsilon))
+def norm(module: Any) -> Norm:
+    if getattr(module, "weight", None) is None or not getattr(module, "with_scale", True):
+        raise Unsupported("a norm has no weight")
+    if type(module) is nn.LayerNorm:
+        return Norm(module.weight, float(module.eps), centered=True, bias=module.bias)
+    return Norm(module.weight, eps_of(module))
 
 
-def require_silu(module: Any) -> None:
-    if not _is_silu(module):
-        raise Unsupported("the activation is not SiLU")
+def eps_of(rms_norm: Any) -> float:
+    return float(rms_norm.variance_epsilon if hasattr(rms_norm, "variance_epsilon") else rms_norm.eps)
 
 
-def _is_silu(module: Any) -> bool:
-    return type(module) is nn.SiLU or type(module).__name__ == "SiLUActivation"
+def activation(module: Any) -> Activation:
+    if type(module) not in ACTIVATIONS:
+        raise Unsupported(f"it does not know the activation {type(module).__name__}")
+    return Activation(ACTIVATIONS[type(module)])
+
+
+def soft_cap(limit: float | None) -> Activation:
+    return IDENTITY if limit is None else Activation("soft_cap", float(limit))
 
 
 def _projection(module: Any) -> Projection:
@@ -89,22 +125,6 @@ def _projection(module: Any) -> Projection:
         return Projection(base.codes, base.bias, adapter, base.scale)
     if type(base) is nn.Linear:
         return Projection(base.weight, base.bias, adapter)
+    if type(base) is Conv1D:
+        return Projection(base.weight.T, base.bias, adapter)
     raise Unsupported(f"a projection was replaced by a {type(base).__name__}")
-
-
-def _check_modules(model: Any, prefix: str) -> None:
-    name = model.config.model_type
-    home = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-    parts = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
-    known = {getattr(home, prefix + part) for part in parts} | {nn.Linear, nn.Embedding, nn.ModuleList}
-    modules = [("the model", model)]
-    for path, module in modules:
-        module = module.base_layer if is_lora(module) else module
-        if type(module) is QuantizedLinear:
-            continue
-        if type(module) not in known and type(module) is not nn.Dropout and not _is_silu(module):
-            raise Unsupported(f"it does not know {path}, a {type(module).__name__}")
-        for weight in module.parameters(recurse=False):
-            if type(weight) is not nn.Parameter or weight.dtype != model.dtype or not weight.is_contiguous():
-                raise Unsupported(f"the weights of {path} are not plain, contiguous {model.dtype} tensors")
-        modules += module.named_children()

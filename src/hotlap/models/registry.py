@@ -5,18 +5,55 @@ from typing import Any
 
 from hotlap.errors import Unsupported
 from hotlap.layers.decoder import Decoder
-from hotlap.models import llama, mistral, phi3, qwen2, qwen3
+from hotlap.models import (
+    gemma,
+    gemma2,
+    gemma3,
+    gemma4,
+    glm,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    olmo2,
+    olmo3,
+    phi3,
+    qwen2,
+    qwen3,
+    smollm3,
+)
+from hotlap.models.known import check_modules
 
 FAMILIES: dict[str, Callable[[Any], Decoder]] = {
+    "gemma": gemma.read,
+    "gemma2": gemma2.read,
+    "gemma3_text": gemma3.read,
+    "gemma4_text": gemma4.read,
+    "glm": glm.read,
+    "glm4": glm.read,
+    "gpt2": gpt2.read,
+    "gpt_neox": gpt_neox.read,
+    "granite": granite.read,
     "llama": llama.read,
+    "ministral": qwen2.read,
+    "ministral3": ministral3.read,
     "mistral": mistral.read,
+    "olmo2": olmo2.read,
+    "olmo3": olmo3.read,
     "phi3": phi3.read,
     "qwen2": qwen2.read,
     "qwen3": qwen3.read,
+    "smollm3": smollm3.read,
 }
+# Models that also take images, and the text models that they may hold.
+WITH_IMAGES = {"gemma3": ("gemma3_text",), "gemma4": ("gemma4_text",), "mistral3": ("mistral", "ministral3")}
 
 
 def read_model(model: Any) -> Decoder:
-    if (read := FAMILIES.get(model.config.model_type)) is None:
-        raise Unsupported(f"it knows {', '.join(FAMILIES)}, not {model.config.model_type}")
-    return read(model)
+    kind, text_kind = model.config.model_type, model.config.get_text_config().model_type
+    if kind not in FAMILIES and text_kind not in WITH_IMAGES.get(kind, ()):
+        raise Unsupported(f"it does not know the model type {kind}")
+    check_modules(model)
+    return FAMILIES[text_kind](model)

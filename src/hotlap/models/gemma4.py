@@ -1,0 +1,93 @@
+"""Gemma 4: heads of two sizes, layers that share keys and values, per-layer embeddings, and experts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hotlap.errors import Unsupported
+from hotlap.kernels.embed import Embedding
+from hotlap.kernels.paged import Layout
+from hotlap.layers.attention import Attention
+from hotlap.layers.base import Layer
+from hotlap.layers.decoder import Decoder
+from hotlap.layers.layer_inputs import AddLayerInput, LayerInputs
+from hotlap.layers.rescale import Rescale
+from hotlap.models import gemma3, llama, reader
+from hotlap.models.known import text_model
+
+
+def read(model: Any) -> Decoder:
+    body = text_model(model)
+    config = body.config
+
+    def embedding(module: Any) -> Embedding:
+        if body is model.model:
+            return reader.embedding(module)
+        tokens = model.config.image_token_id, model.config.video_token_id, model.config.audio_token_id
+        return gemma3.with_alias(
+            reader.embedding(module), [one for one in tokens if one is not None], config.pad_token_id
+        )
+
+    layer_inputs = None
+    if body.hidden_size_per_layer_input:
+        if len(body.embed_tokens_per_layer.weight) < len(body.embed_tokens.weight):
+            raise Unsupported("some tokens have no per-layer embedding")
+        layer_inputs = LayerInputs(
+            embedding(body.embed_tokens_per_layer),
+            reader.linear("other_up", body.per_layer_model_projection, scale=body.per_layer_model_projection_scale),
+            reader.norm(body.per_layer_projection_norm),
+            torch.full((1,), body.per_layer_input_scale, dtype=torch.float32, device=model.device),
+        )
+    stored: dict[str, int] = {}
+    return reader.decoder(
+        model,
+        lambda index, layer: [_attention(index, layer, stored), *_others(index, layer)],
+        embedding=embedding(body.embed_tokens),
+        head=reader.linear("head", model.lm_head, activation=reader.soft_cap(config.final_logit_softcapping)),
+        layer_inputs=layer_inputs,
+    )
+
+
+def _attention(index: int, layer: Any, stored: dict[str, int]) -> Attention:
+    """`stored` has, for each type of layer, the one so far whose keys and values later layers share."""
+    module = layer.self_attn
+    kind = reader.layer_type(module)
+    query_norm = reader.norm(module.q_norm)
+    if module.is_kv_shared_layer:
+        index, layout, projections = stored[kind], Layout.QUERIES, [module.q_proj]
+        key_norm = query_norm
+    else:
+        layout = Layout.KEYS_AS_VALUES if module.v_proj is None else Layout.STACKED
+        projections = [one for one in (module.q_proj, module.k_proj, module.v_proj) if one is not None]
+        key_norm = reader.norm(module.k_norm)
+        if module.v_norm.with_scale or reader.eps_of(module.v_norm) != key_norm.eps:
+            raise Unsupported("the values' norm has a weight, or another eps than the keys'")
+    if module.store_full_length_kv:
+        stored[kind] = index
+    features = {"window": reader.window(module), "norms": (query_norm, key_norm), "norms_values": True}
+    return Attention(
+        layer=index,
+        norm=reader.norm(layer.input_layernorm),
+        qkv=reader.linear("qkv", *projections),
+        heads=reader.heads(module, layout=layout, **features),
+        out=reader.linear("out", module.o_proj),
+        post_norm=reader.norm(layer.post_attention_layernorm),
+        rope=kind,
+        role=kind,
+    )
+
+
+def _others(index: int, layer: Any) -> Iterator[Layer]:
+    norm, post_norm = reader.norm(layer.pre_feedforward_layernorm), reader.norm(layer.post_feedforward_layernorm)
+    if layer.enable_moe_block:
+        raise Unsupported("it does not know experts")
+    yield llama.mlp_after(norm, layer.mlp, post_norm)
+    if layer.hidden_size_per_layer_input:
+        yield AddLayerInput(
+            layer=index,
+            gate=reader.linear("other_up", layer.per_layer_input_gate, activation=reader.activation(layer.act_fn)),
+            down=reader.linear("other_down", layer.per_layer_projection),
+            post_norm=reader.norm(layer.post_per_layer_input_norm),
+        )
+    yield Rescale(layer.layer_scalar)

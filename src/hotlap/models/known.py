@@ -1,0 +1,62 @@
+"""Checks that a model is made of transformers' own modules, as its family's file expects them."""
+
+import importlib
+from typing import Any
+
+from torch import nn
+from transformers import activations
+from transformers.pytorch_utils import Conv1D
+
+from hotlap.errors import Unsupported
+from hotlap.guard.reach import Reach
+from hotlap.layers.quantized import QuantizedLinear
+from hotlap.models.lora import is_lora
+
+ACTIVATIONS: dict[type, str] = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.FastGELUActivation: "gelu_tanh",
+}
+_COMMON = {nn.Linear, Conv1D, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.ModuleList, *ACTIVATIONS}
+
+
+def text_model(model: Any) -> Any:
+    """The stack of layers. In a model that also takes images, it is all that text goes through."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def check_modules(model: Any) -> None:
+    body = text_model(model)
+    homes = [_home_of(config) for config in (model.config, body.config)]
+
+    def check_class(path: str, module: nn.Module) -> None:
+        kind = type(module)
+        if kind not in _COMMON and not any(getattr(home, kind.__name__, None) is kind for home in homes):
+            raise Unsupported(f"it does not know {path}, a {kind.__name__}")
+
+    check_class("the model", model)
+    check_class("the base model", model.base_model)
+    modules = [("the text model", body), ("lm_head", model.get_output_embeddings())]
+    for path, module in modules:
+        module = module.base_layer if is_lora(module) else module
+        if type(module) is QuantizedLinear:
+            continue
+        check_class(path, module)
+        if not getattr(module, "is_causal", True):
+            raise Unsupported("the model's attention is not causal")
+        for weight in module.parameters(recurse=False):
+            if type(weight) is not nn.Parameter or weight.dtype != model.dtype or not weight.is_contiguous():
+                raise Unsupported(f"the weights of {path} are not plain, contiguous {model.dtype} tensors")
+        modules += module.named_children()
+    if not all(getattr(config, "is_causal", True) for config in (model.config, body.config)):
+        raise Unsupported("the model's attention is not causal")
+    if foreign := Reach(model).foreign:
+        raise Unsupported(f"it does not know the code at {next(iter(foreign))}")
+
+
+def _home_of(config: Any) -> Any:
+    name = config.model_type.removesuffix("_text")
+    return importlib.import_module(f"transformers.models.{name}.modeling_{name}")
