@@ -266,9 +266,9 @@ def test_embed(dtype):
 
 def test_only_a_lookup_is_scaled_and_all_embeddings_get_the_rest(dtype):
     table, learned, own = rand(dtype, 4, 40), rand(dtype, 9, 40), rand(dtype, 3, 40)
-    embedding = Embedding(table, torch.tensor(2.5, device=DEVICE), 0.3, learned, aliases=ints([0, 1, 2, 3, 1]))
+    embedding = Embedding(table, torch.tensor(2.5, device=DEVICE), 0.3, learned, aliases=ints([0, 1, 1, 3]))
     positions = ints([8, 0, 2])
-    found = [embed(inputs, embedding, positions, positions, [])[0] for inputs in (ints([3, 4, 0]), own)]
+    found = [embed(inputs, embedding, positions, positions, [])[0] for inputs in (ints([3, 2, 0]), own)]
     want = [one.double() * 0.3 + learned[positions] for one in (table[[3, 1, 0]].double() * 2.5, own)]
     assert relative_error(found, want) < TOLERANCE[dtype]
 

@@ -53,7 +53,7 @@ def _store_rotation(
 def _embed(
     TOKENS, POSITIONS, ROPE_LENS, HIDDEN=None, TABLE=None, SCALE=None, POSITION_TABLE=None, ALIASES=None,
     ROTATION=None, FREQUENCIES=None, LONG_FREQUENCIES=None, scaling=1.0, switch=0,
-    MULTIPLIER: tl.constexpr = 1.0, VOCABULARY: tl.constexpr = 0, NUM_ALIASES: tl.constexpr = 0,
+    MULTIPLIER: tl.constexpr = 1.0, VOCABULARY: tl.constexpr = 0,
     NUM_POSITIONS: tl.constexpr = 0, SIZE: tl.constexpr = 0, BLOCK: tl.constexpr = 0, PAIRS: tl.constexpr = 0,
     PAIR_BLOCK: tl.constexpr = 0,
 ):  # fmt: skip
@@ -65,7 +65,7 @@ def _embed(
         else:
             token = tl.load(TOKENS + index)
             if ALIASES is not None:
-                token = tl.load(ALIASES + token, (token >= 0) & (token < NUM_ALIASES), -1)
+                token = tl.load(ALIASES + token, (token >= 0) & (token < VOCABULARY), -1)
             row = _load_row(TABLE, token, column, VOCABULARY, SIZE)
             if SCALE is not None:  # The model rounds it to the table's type.
                 row = row.to(tl.float32) * tl.load(SCALE).to(row.dtype).to(tl.float32)
@@ -91,6 +91,7 @@ def embed(
     table, scale, multiplier, position_table, aliases = embedding
     vocabulary, size = table.shape
     assert table.is_contiguous() and inputs.shape[1:] in ((), (size,))
+    assert aliases is None or len(aliases) == vocabulary
     count = len(inputs)
     tokens = inputs if inputs.dim() == 1 else None
     hidden = table.new_empty(count, size)
@@ -99,7 +100,6 @@ def embed(
     _embed[(count,)](
         tokens, positions, rope_lens, hidden, inputs.contiguous() if tokens is None else table,
         scale, position_table, aliases, **first, MULTIPLIER=multiplier, VOCABULARY=vocabulary,
-        NUM_ALIASES=0 if aliases is None else len(aliases),
         NUM_POSITIONS=0 if position_table is None else len(position_table),
         SIZE=size, BLOCK=triton.next_power_of_2(size),
     )  # fmt: skip

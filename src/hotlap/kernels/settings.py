@@ -99,21 +99,26 @@ def splits_for(card: Card, batch: int, heads: Heads, dtype: torch.dtype) -> list
             (2 * splits, 4 if batch > 1 else 2, 2),
             (splits, 2, 2),
         ]
-    return [Split(count, _block_n(heads, dtype), warps, stages) for count, warps, stages in shapes]
+    found = [Split(count, _block_n(heads, dtype), _warps(heads, warps), stages) for count, warps, stages in shapes]
+    if splits > 1 and found[0].block_n == 32:
+        found.append(replace(found[0], block_n=64, num_stages=1))
+    return found
 
 
 def split_for_drafts(card: Card, heads: Heads, dtype: torch.dtype) -> Split:
     """For a few new tokens of one sequence."""
     if INTERPRETED:
         return Split(num_splits=2, block_n=32, num_warps=4, num_stages=1)
-    return Split(_num_splits(card, heads.kv_heads), _block_n(heads, dtype), num_warps=4, num_stages=2)
+    return Split(_num_splits(card, heads.kv_heads), _block_n(heads, dtype), _warps(heads, 4), num_stages=2)
 
 
 def split_for_prompts(card: Card, heads: Heads, dtype: torch.dtype) -> Split:
     if INTERPRETED:
         return Split(num_splits=1, block_n=64, num_warps=4, num_stages=1, block_m=64)
+    if _block_n(heads, dtype) == 32 and card.shared_memory >= 2**17:
+        return Split(num_splits=1, block_n=32, num_warps=8, num_stages=3, block_m=64)
     if _block_n(heads, dtype) < 64 or dtype.itemsize > 2:
-        return Split(num_splits=1, block_n=16, num_warps=4, num_stages=2, block_m=32)
+        return Split(num_splits=1, block_n=16, num_warps=_warps(heads, 4), num_stages=2, block_m=32)
     if card.shared_memory < 2**17:
         return Split(num_splits=1, block_n=64, num_warps=4, num_stages=2, block_m=64)
     return Split(num_splits=1, block_n=64, num_warps=8, num_stages=5, block_m=128)
@@ -124,4 +129,11 @@ def _num_splits(card: Card, heads: int) -> int:
 
 
 def _block_n(heads: Heads, dtype: torch.dtype) -> int:
-    return 64 if heads.head_dim * dtype.itemsize <= 256 else 16
+    if heads.head_dim * dtype.itemsize <= 256:
+        return 64
+    return 32 if heads.head_dim <= 256 and dtype.itemsize == 2 else 16
+
+
+def _warps(heads: Heads, usual: int) -> int:
+    """A head of 512 would not fit in the usual warps' registers."""
+    return 2 * usual if heads.head_dim > 256 else usual

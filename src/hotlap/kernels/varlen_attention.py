@@ -182,6 +182,7 @@ def varlen_attention(
     units = len(sequences) * heads.kv_heads
     where = pages.addresses, pages.block_tables, pages.table_start, pages.seq_lens, query_start
     constants = heads.constants(pages, rotation)
+    block_d = triton.next_power_of_2(heads.head_dim)
     launch = {"PDL": pdl, "launch_pdl": pdl}
     query_gain, key_gain = heads.gains
     window, scale, eps = heads.scalars
@@ -189,7 +190,7 @@ def varlen_attention(
     if heads.layout is not Layout.QUERIES:
         _store_varlen[units, triton.cdiv(max_query_len, STORED_TOKENS)](
             qkv, rotation, key_gain, *where, sequences.start, eps,
-            **constants, **heads.store_constants, TOKENS=STORED_TOKENS, **launch,
+            **constants, **heads.store_constants, TOKENS=STORED_TOKENS, num_warps=max(4, block_d // 64), **launch,
         )  # fmt: skip
     places = len(out) * heads.num_heads
     partial = out if split.num_splits == 1 else rotation.new_empty(places, split.num_splits, heads.head_dim + 16)
@@ -200,5 +201,5 @@ def varlen_attention(
     )  # fmt: skip
     if split.num_splits > 1:
         _merge_varlen[(places,)](
-            partial, query_start, out, heads.num_heads, heads.head_dim, constants["BLOCK_D"], split.num_splits, **launch
+            partial, query_start, out, heads.num_heads, heads.head_dim, block_d, split.num_splits, **launch
         )

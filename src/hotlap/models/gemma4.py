@@ -6,35 +6,26 @@ from typing import Any
 import torch
 
 from hotlap.errors import Unsupported
-from hotlap.kernels.embed import Embedding
 from hotlap.kernels.paged import Layout
 from hotlap.layers.attention import Attention
 from hotlap.layers.base import Layer
 from hotlap.layers.decoder import Decoder
 from hotlap.layers.layer_inputs import AddLayerInput, LayerInputs
 from hotlap.layers.rescale import Rescale
-from hotlap.models import gemma3, llama, reader
+from hotlap.models import llama, reader
 from hotlap.models.known import text_model
 
 
 def read(model: Any) -> Decoder:
     body = text_model(model)
     config = body.config
-
-    def embedding(module: Any) -> Embedding:
-        if body is model.model:
-            return reader.embedding(module)
-        tokens = model.config.image_token_id, model.config.video_token_id, model.config.audio_token_id
-        return gemma3.with_alias(
-            reader.embedding(module), [one for one in tokens if one is not None], config.pad_token_id
-        )
-
+    aliases = None if body is model.model else _aliases(model)
     layer_inputs = None
     if body.hidden_size_per_layer_input:
-        if len(body.embed_tokens_per_layer.weight) < len(body.embed_tokens.weight):
-            raise Unsupported("some tokens have no per-layer embedding")
+        if len(body.embed_tokens_per_layer.weight) != len(body.embed_tokens.weight):
+            raise Unsupported("the per-layer embeddings are for another vocabulary")
         layer_inputs = LayerInputs(
-            embedding(body.embed_tokens_per_layer),
+            reader.embedding(body.embed_tokens_per_layer)._replace(aliases=aliases),
             reader.linear("other_up", body.per_layer_model_projection, scale=body.per_layer_model_projection_scale),
             reader.norm(body.per_layer_projection_norm),
             torch.full((1,), body.per_layer_input_scale, dtype=torch.float32, device=model.device),
@@ -43,10 +34,19 @@ def read(model: Any) -> Decoder:
     return reader.decoder(
         model,
         lambda index, layer: [_attention(index, layer, stored), *_others(index, layer)],
-        embedding=embedding(body.embed_tokens),
+        embedding=reader.embedding(body.embed_tokens)._replace(aliases=aliases),
         head=reader.linear("head", model.lm_head, activation=reader.soft_cap(config.final_logit_softcapping)),
         layer_inputs=layer_inputs,
     )
+
+
+def _aliases(model: Any) -> torch.Tensor:
+    """The model that takes images looks up the padding token for those that hold an image's or a sound's place."""
+    config = model.config
+    tokens = torch.arange(len(model.get_input_embeddings().weight), dtype=torch.int32, device=model.device)
+    for token in (config.image_token_id, config.video_token_id, config.audio_token_id):
+        tokens[tokens == token] = config.text_config.pad_token_id
+    return tokens
 
 
 def _attention(index: int, layer: Any, stored: dict[str, int]) -> Attention:
