@@ -11,6 +11,7 @@ from hotlap.kernels.settings import INTERPRETED, Card
 
 FEWEST_STAGES = 3
 SHORTEST_SHARE = 1024  # columns; a program that takes fewer spends too long filling its pipeline
+LONG_ROW = 2048  # columns; from here on one large program on a processor should beat two that overlap
 RESERVED_BYTES = 2048  # of shared memory for each program, beside its stages
 
 # Rows, columns, warps and stages, by the tokens that a program takes. The rows of "experts_up" count gate and up.
@@ -19,8 +20,9 @@ _GROUPED = {
     16: [(64, 128, 4, 4), (128, 64, 4, 4), (64, 64, 4, 5)],
     32: [(128, 64, 4, 4), (64, 128, 4, 4), (64, 64, 4, 5)],
     64: [(128, 64, 4, 4), (128, 64, 8, 3), (64, 64, 4, 4)],
-    128: [(128, 64, 8, 3), (256, 64, 8, 4), (128, 64, 8, 5)],
+    128: [(128, 64, 8, 3), (128, 64, 8, 5), (64, 64, 4, 4)],
 }
+_HOPPER_LONG = [(256, 64, 8, 4), (128, 64, 8, 3), (128, 64, 8, 5)]
 _FLOAT32 = [(64, 32, 4, 3), (32, 32, 4, 4)]
 
 
@@ -31,12 +33,17 @@ def expert_tiles(card: Card, tokens: int, role: str, experts: Experts, dtype: to
     weight = {"experts_up": experts.gate_up, "experts_down": experts.down}[role].weight
     num_experts, outputs, inputs = weight.shape
     block = token_block(tokens, top_k, num_experts, dtype)
-    shapes = _FLOAT32 if dtype == torch.float32 else _LONE if tokens == 1 else _GROUPED[block]
+    if dtype == torch.float32:
+        shapes = _FLOAT32
+    elif tokens == 1:
+        shapes = _LONE
+    elif block == 128 and inputs >= LONG_ROW and card.capability == 90 and weight.dtype == dtype:
+        shapes = _HOPPER_LONG  # Only there do the operands stay out of the registers, which these sums fill.
+    else:
+        shapes = _GROUPED[block]
     tiles = []
     for shape in shapes:
         tile = Tile(*shape)
-        if tile.rows > 128 and (card.capability != 90 or weight.element_size() == 1):
-            continue  # Its operands would go through the registers, which the sums already fill.
         room = card.shared_memory
         if tokens == 1:
             programs = top_k * triton.cdiv(outputs, tile.rows)

@@ -10,7 +10,15 @@ from hotlap.kernels.activation import IDENTITY, Activation, gate
 from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.linear import Tile
 from hotlap.kernels.pdl import wait_for_inputs
-from hotlap.kernels.routing import Routing, SortedPairs, group_of_few, group_of_one, group_of_sorted, sort_pairs
+from hotlap.kernels.routing import (
+    LARGEST_GROUP,
+    Routing,
+    SortedPairs,
+    group_of_few,
+    group_of_one,
+    group_of_sorted,
+    sort_pairs,
+)
 
 FEW_TOKENS = 16  # So many fit in one group, and each program routes them itself, which saves two launches.
 MOST_PARTS = 16
@@ -105,8 +113,8 @@ def _expert_gemm(
         y, up = tl.split(tl.reshape(y, (BLOCK, ROWS // 2, 2)))
         y = gate(y, up, ACTIVATION, LIMIT, SLOPE)
     else:
-        if PAIRS is not None:  # Loaded before the product, the weights would hold registers throughout it.
-            weight = tl.load(PAIR_WEIGHTS + entry, is_pair, 0.0)
+        if PAIRS is not None:  # An earlier load, or one with a mask, would spill registers.
+            weight = tl.load(PAIR_WEIGHTS + entry)
         y *= weight[:, None]
     OUTPUTS: tl.constexpr = N // 2 if GATED else N
     output = block * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
@@ -119,7 +127,7 @@ def token_block(tokens: int, top_k: int, num_experts: int, dtype: torch.dtype) -
     if tokens <= FEW_TOKENS:
         return FEW_TOKENS
     load = triton.cdiv(triton.next_power_of_2(tokens) * top_k, num_experts)
-    largest = 32 if dtype == torch.float32 else 128  # Without tensor cores, more would not fit in the registers.
+    largest = 32 if dtype == torch.float32 else LARGEST_GROUP  # Without tensor cores, the registers hold no more.
     return min(max(FEW_TOKENS, triton.next_power_of_2(2 * load)), largest)
 
 

@@ -14,6 +14,7 @@ from hotlap.kernels.pdl import wait_for_inputs
 
 ROUTE_BLOCK = 16
 SORT_BLOCK = 1024
+LARGEST_GROUP = 128
 _TAKEN = tl.constexpr(-(2**31))
 
 
@@ -25,7 +26,7 @@ class Routing(NamedTuple):
 
 class SortedPairs(NamedTuple):
     pairs: torch.Tensor  # [experts, tokens]; each row starts with that expert's pairs, in order
-    weights: torch.Tensor  # [experts, tokens], those of `pairs`
+    weights: torch.Tensor  # those of `pairs`, flat, and room to read a whole group past any of them
     counts: torch.Tensor  # [experts]
 
 
@@ -159,7 +160,7 @@ def sort_pairs(logits: torch.Tensor, routing: Routing, *, pdl: bool) -> SortedPa
     weights = logits.new_empty(tokens, routing.top_k, dtype=torch.float32)
     result = SortedPairs(
         pairs=logits.new_empty(num_experts, tokens, dtype=torch.int32),
-        weights=logits.new_empty(num_experts, tokens, dtype=torch.float32),
+        weights=logits.new_empty(num_experts * tokens + LARGEST_GROUP, dtype=torch.float32),
         counts=logits.new_empty(num_experts, dtype=torch.int32),
     )
     settings = {"TOP_K": routing.top_k, "num_warps": 8, "PDL": pdl, "launch_pdl": pdl}
