@@ -54,7 +54,7 @@ def _seeded_inference():
 class Mixture:
     """A family's router, in float32 so that both sides choose alike, and its experts."""
 
-    def __init__(self, family, dtype, size=72, inner_size=44, num_experts=5, top_k=3, device=DEVICE):
+    def __init__(self, family, dtype, size=72, inner_size=44, num_experts=5, top_k=3):
         prefix, router, self.activation, renormalize = FAMILIES[family]
         home = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         config = SimpleNamespace(
@@ -63,7 +63,7 @@ class Mixture:
             norm_topk_prob=renormalize, hidden_act="silu", hidden_activation="gelu_pytorch_tanh", rms_norm_eps=1e-6,
             swiglu_alpha=1.702, swiglu_limit=7.0, _experts_implementation="eager",
         )  # fmt: skip
-        with torch.device(device):
+        with torch.device(DEVICE):
             self.router = getattr(home, prefix + router)(config)
             self.module = getattr(home, prefix + "Experts")(config).to(dtype)
         for weight in self.router.parameters():
@@ -89,15 +89,15 @@ class Mixture:
         with upcast(nn.ModuleList([self.module]), torch.float32):
             return self.module(x, indices, weights)
 
-    def results(self, x, logits, card=CARD):
+    def results(self, x, logits):
         """The parts, for each option of the tiles."""
         experts = read_experts(self.module, self.activation)
         tokens = 1 if len(x) == 1 else max(16, 2 ** (len(x) - 1).bit_length())
-        ups = expert_tiles(card, tokens, "experts_up", experts, x.dtype, self.routing.top_k)
-        downs = expert_tiles(card, tokens, "experts_down", experts, x.dtype, self.routing.top_k)
+        ups = expert_tiles(CARD, tokens, "experts_up", experts, x.dtype, self.routing.top_k)
+        downs = expert_tiles(CARD, tokens, "experts_down", experts, x.dtype, self.routing.top_k)
         for option in range(max(len(ups), len(downs))):
             tiles = ups[option % len(ups)], downs[option % len(downs)]
-            yield routed_experts(x, logits, self.routing, experts, *tiles, pdl=card.pdl)
+            yield routed_experts(x, logits, self.routing, experts, *tiles, pdl=CARD.pdl)
 
     def check(self, tokens, dtype):
         x, logits, indices, weights = self.inputs(tokens, dtype)
@@ -119,6 +119,11 @@ def test_each_family(family, tokens, dtype):
 @pytest.mark.parametrize(("tokens", "dtype"), [(2, torch.float16), (16, torch.float32), (70, torch.float32)], ids=str)
 def test_tokens_that_share_experts(family, tokens, dtype):
     Mixture(family, dtype, size=40, inner_size=35, num_experts=4, top_k=2).check(tokens, dtype)
+
+
+@pytest.mark.parametrize(("family", "tokens"), [("qwen2_moe", 1), ("gpt_oss", 2)])
+def test_whole_tiles_and_more_experts_than_a_warp_has_threads(family, tokens):
+    Mixture(family, torch.float32, size=64, inner_size=64, num_experts=60, top_k=6).check(tokens, torch.float32)
 
 
 @pytest.mark.parametrize(("family", "name", "tokens"), [("gpt_oss", "int8", 1), ("gemma4", "fp8", 18)])
