@@ -27,6 +27,7 @@ MINISTRAL3_ROPE = {
 }  # fmt: skip
 MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 GEMMA4 = MIXED | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+EXPERTS = {"num_experts": 5, "moe_intermediate_size": 24}
 SHAPES = {
     "llama": ("llama", {}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "num_key_value_heads": 1}),
@@ -65,10 +66,15 @@ SHAPES = {
         | {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
         | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 101, "use_double_wide_mlp": True},
     ),
+    "gemma4-moe": ("gemma4_text", GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
     "mixtral": ("mixtral", {"num_local_experts": 3}),
+    "qwen2_moe": ("qwen2_moe", EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 40}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts_per_tok": 3, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
+    "gpt_oss": ("gpt_oss", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0}),
     "opt": ("opt", {"ffn_dim": 72, "word_embed_proj_dim": 48}),
 }
-FUSED = [name for name in SHAPES if name not in ("opt", "mixtral")]
+FUSED = [name for name in SHAPES if name != "opt"]
 
 
 def sharpen(model, attention=1.5):

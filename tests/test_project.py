@@ -63,3 +63,13 @@ def test_the_wheel_runs_the_main_job_from_another_folder(tmp_path):
     )  # fmt: skip
     assert done.returncode == 0 and done.stdout.startswith(str(site)), done.stderr
     assert "--hot" in (tmp_path / "report.html").read_text() and (site / "bin" / "benchmark-all").exists()
+
+
+def test_a_language_model_is_tuned_without_triton():
+    code = """if True:
+        import sys; sys.modules["triton"] = None
+        import hotlap; from tests.models import tiny, winners
+        print(winners(hotlap.tune(tiny("mixtral").cpu(), backends=["fused"], quantize="int8", batch_sizes=[1])))
+    """
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "['eager', 'eager']\n", done.stderr

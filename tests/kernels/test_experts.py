@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from hotlap.errors import Unsupported
-from hotlap.kernels.activation import Activation
 from hotlap.kernels.expert_settings import expert_tiles
 from hotlap.kernels.experts import FEW_TOKENS, MOST_PARTS, routed_experts
 from hotlap.kernels.routing import Routing, sort_pairs
@@ -22,15 +21,14 @@ from tests.models import DEVICE
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 CARD = Card.of(torch.device(DEVICE))
-SILU = Activation("silu")
-# The classes' prefix, the router's name, the activation, and whether the weights are renormalised.
+# The classes' prefix, the router's name, and whether the weights are renormalised.
 FAMILIES = {
-    "qwen2_moe": ("Qwen2Moe", "TopKRouter", SILU, False),
-    "qwen3_moe": ("Qwen3Moe", "TopKRouter", SILU, True),
-    "mixtral": ("Mixtral", "TopKRouter", SILU, True),
-    "olmoe": ("Olmoe", "TopKRouter", SILU, False),
-    "gpt_oss": ("GptOss", "TopKRouter", Activation("clamped_silu", 7.0, 1.702), True),
-    "gemma4": ("Gemma4Text", "Router", Activation("gelu_tanh"), True),
+    "qwen2_moe": ("Qwen2Moe", "TopKRouter", False),
+    "qwen3_moe": ("Qwen3Moe", "TopKRouter", True),
+    "mixtral": ("Mixtral", "TopKRouter", True),
+    "olmoe": ("Olmoe", "TopKRouter", False),
+    "gpt_oss": ("GptOss", "TopKRouter", True),
+    "gemma4": ("Gemma4Text", "Router", True),
 }
 # The hidden size, the inner size, the number of experts, and top_k.
 REAL_SHAPES = {
@@ -55,7 +53,7 @@ class Mixture:
     """A family's router, in float32 so that both sides choose alike, and its experts."""
 
     def __init__(self, family, dtype, size=72, inner_size=44, num_experts=5, top_k=3):
-        prefix, router, self.activation, renormalize = FAMILIES[family]
+        prefix, router, renormalize = FAMILIES[family]
         home = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
         config = SimpleNamespace(
             hidden_size=size, intermediate_size=inner_size, moe_intermediate_size=inner_size,
@@ -83,7 +81,7 @@ class Mixture:
         return x, logits, indices, weights
 
     def quantize(self, name):
-        self.module = QuantizedExperts(read_experts(self.module, self.activation), name)
+        self.module = QuantizedExperts(read_experts(self.module), name)
 
     def expected(self, x, indices, weights):
         with upcast(nn.ModuleList([self.module]), torch.float32):
@@ -91,7 +89,7 @@ class Mixture:
 
     def results(self, x, logits):
         """The parts, for each option of the tiles."""
-        experts = read_experts(self.module, self.activation)
+        experts = read_experts(self.module)
         tokens = 1 if len(x) == 1 else max(16, 2 ** (len(x) - 1).bit_length())
         ups = expert_tiles(CARD, tokens, "experts_up", experts, x.dtype, self.routing.top_k)
         downs = expert_tiles(CARD, tokens, "experts_down", experts, x.dtype, self.routing.top_k)
@@ -176,7 +174,7 @@ def test_the_twin_is_the_module_with_dequantized_weights(family, name, chunk, mo
     monkeypatch.setattr("hotlap.layers.quantized_experts.CHUNK_WEIGHTS", chunk)
     mixture = Mixture(family, torch.float32)
     stock = copy.deepcopy(mixture.module)
-    for stack in read_experts(stock, mixture.activation)[:2]:
+    for stack in read_experts(stock)[:2]:
         for weight in stack.weight:
             weight.copy_(QuantizedLinear(weight, None, name).weight)
     mixture.quantize(name)
@@ -199,16 +197,17 @@ def test_other_tensors_are_refused(name, change, message):
     module = Mixture("mixtral", torch.float32).module
     setattr(module, name, nn.Parameter(change(getattr(module, name, None))))
     with pytest.raises(Unsupported, match=message):
-        read_experts(module, SILU)
+        read_experts(module)
 
 
 def test_other_modules_and_activations_are_refused():
     module = Mixture("mixtral", torch.float32).module
-    with pytest.raises(Unsupported, match="soft_cap"):
-        read_experts(module, Activation("soft_cap", 1.0))
+    module.act_fn = torch.nn.ReLU()
+    with pytest.raises(Unsupported, match="ReLU"):
+        read_experts(module)
     module.__class__ = type("MixtralExperts", (type(module),), {})
     with pytest.raises(Unsupported, match="replaced"):
-        read_experts(module, SILU)
+        read_experts(module)
 
 
 @pytest.mark.gpu

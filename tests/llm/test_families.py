@@ -11,12 +11,15 @@ import hotlap
 from hotlap.hf import compat
 from hotlap.kernels.activation import IDENTITY, Activation
 from hotlap.kernels.embed import Embedding
+from hotlap.kernels.experts import Stack
 from hotlap.kernels.linear import Epilogue
 from hotlap.kernels.norm import Norm
 from hotlap.kernels.paged import Layout
+from hotlap.kernels.routing import Routing
 from hotlap.layers.attention import ONLY_ROPE, Attention
 from hotlap.layers.layer_inputs import AddLayerInput
 from hotlap.layers.mlp import MLP
+from hotlap.layers.moe import MoE
 from hotlap.layers.rescale import Rescale
 from hotlap.models.registry import FAMILIES
 from tests.llm.bugs import in_each, in_heads, plant
@@ -75,6 +78,14 @@ BUGS = {
     "gpt2: late positions": in_each(Embedding, positions=lambda table: table[1:]),
     "gpt2: norms that keep the mean": in_each(Norm, centered=False),
     "gpt_neox: stacked heads": in_heads(layout=Layout.STACKED),
+    "mixtral: one expert": in_each(Routing, top_k=1),
+    "qwen2_moe: no shared expert": in_each(MoE, shared=None),
+    "qwen3_moe: weights that don't add up": in_each(Routing, renormalize=False),
+    "olmoe: weights that add up": in_each(Routing, renormalize=True),
+    "gpt_oss: no sinks": in_heads(sinks=None),
+    "gpt_oss: no clamp": in_each(Activation, limit=swapping(1.0, 99.0)),
+    "gpt_oss: no biases": in_each(Stack, bias=None),
+    "gemma4-moe: unscaled experts": in_each(Routing, scale=None),
     "gpt_neox: the other GELU": in_each(Activation, name=swapping("gelu", "gelu_tanh")),
 }
 
@@ -137,7 +148,7 @@ def test_text_takes_the_fast_path_in_a_model_with_images(kind, text, tokens):
     assert calls(model) == (1, 0), reasons(model)
 
 
-UNLIKE_LLAMA = ["gpt2", "gpt_neox", "granite", "gemma4-shared"]
+UNLIKE_LLAMA = ["gpt2", "gpt_neox", "granite", "gemma4-shared", "gemma4-moe", "qwen2_moe", "gpt_oss"]
 
 
 @pytest.mark.slow
@@ -145,6 +156,8 @@ UNLIKE_LLAMA = ["gpt2", "gpt_neox", "granite", "gemma4-shared"]
 def test_adapters_lookup_requests_and_a_saved_file(name, tmp_path):
     def adapted():
         options = {"target_modules": "all-linear", "fan_in_fan_out": name == "gpt2", "task_type": "CAUSAL_LM"}
+        if name in ("qwen2_moe", "gpt_oss"):  # PEFT may count experts and routers among the linear layers.
+            options["target_modules"] = ["q_proj", "k_proj", "v_proj", "o_proj"]
         return get_peft_model(tiny(name), LoraConfig(r=2, init_lora_weights=False, **options)).eval()
 
     hotlap.save(fused(adapted(), batch_sizes=[1, 2]), tmp_path / "model.hotlap")
@@ -161,3 +174,10 @@ def test_adapters_lookup_requests_and_a_saved_file(name, tmp_path):
 def test_it_can_be_quantised(name):
     model = fused(tiny(name), quantize="int8", batch_sizes=[1, 2])
     assert 1e-3 < hotlap.report(model).to_dict()["quantization"]["logit_change"] < 0.3
+
+
+@pytest.mark.slow
+def test_quantised_experts_can_be_compiled():
+    model = hotlap.tune(tiny("mixtral"), quantize="int8", strategy="inductor", batch_sizes=[1])
+    quantized_bytes = hotlap.report(model).to_dict()["quantization"]["weight_bytes"]
+    assert winners(model)[1] == "inductor" and quantized_bytes < sum(one.nbytes for one in model.parameters()) / 3

@@ -90,6 +90,10 @@ def test_a_planted_bug_never_wins(monkeypatch, bug, dtype):
     assert (candidates(model)["fused"]["status"], decode_graph(model)["winner"]) == ("wrong", "eager")
 
 
+def _with_adapted_experts(model):
+    return get_peft_model(model, LoraConfig(r=2, target_modules=[], target_parameters=["experts.down_proj"])).eval()
+
+
 def _with_own_layer(model):
     model.model.layers[1].mlp.down_proj.__class__ = type("Mine", (nn.Linear,), {})
     return model
@@ -100,7 +104,8 @@ def _with_own_layer(model):
     [
         (lambda: tiny("opt"), "model type opt"),
         (lambda: tiny(hidden_act="relu"), "ReLU"),
-        (lambda: tiny("gemma3", use_bidirectional_attention=True), "not causal"),
+        (lambda: tiny("olmoe", clip_qkv=1.0), "clip_qkv"),
+        (lambda: _with_adapted_experts(tiny("mixtral")), "merge_and_unload"),
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
         (lambda: _with_own_layer(tiny()), "down_proj, a Mine"),
         (lambda: get_peft_model(tiny(), LoraConfig(use_dora=True)).eval(), "not plain LoRA"),

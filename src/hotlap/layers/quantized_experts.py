@@ -5,7 +5,7 @@ from torch import nn
 
 from hotlap.kernels.activation import Activation
 from hotlap.kernels.experts import Experts, Stack
-from hotlap.layers.quantized import FORMATS
+from hotlap.layers.quantized import FORMATS, quantize
 
 CHUNK_WEIGHTS = 2**24
 
@@ -15,7 +15,7 @@ class QuantizedStack(nn.Module):
 
     def __init__(self, stack: Stack, name: str) -> None:
         super().__init__()
-        self.format, largest = FORMATS[name]
+        self.format = FORMATS[name][0]
         weight = stack.weight.detach()
         num_experts, outputs, inputs = weight.shape
         codes = weight.new_empty(weight.shape, dtype=self.format)
@@ -25,7 +25,7 @@ class QuantizedStack(nn.Module):
         for expert in range(0, num_experts, at_once):
             for row in range(0, outputs, num_rows):
                 chunk = slice(expert, expert + at_once), slice(row, row + num_rows)
-                codes[chunk], scale[chunk] = _quantize(weight[chunk].float(), self.format, largest)
+                codes[chunk], scale[chunk] = quantize(weight[chunk], name)
         # As integers, the codes of all experts are not copied into a higher precision along with the layer.
         self.codes = nn.Parameter(codes.view(torch.int8), requires_grad=False)
         self.scale = nn.Parameter(scale, requires_grad=False)
@@ -35,10 +35,11 @@ class QuantizedStack(nn.Module):
     def stack(self) -> Stack:
         return Stack(self.codes.view(self.format), self.bias, self.scale)
 
-    def forward(self, x: torch.Tensor, expert: int) -> torch.Tensor:
-        weight = self.codes[expert].view(self.format).float() * self.scale[expert, :, None]
-        bias = None if self.bias is None else self.bias[expert]
-        return nn.functional.linear(x, weight.to(x.dtype), bias)
+    def forward(self, x: torch.Tensor, expert: int | torch.Tensor) -> torch.Tensor:
+        """`expert` is that of all rows of `x`, or holds one for each."""
+        weight = (self.codes[expert].view(self.format).float() * self.scale[expert][..., None]).to(x.dtype)
+        y = x @ weight.T if isinstance(expert, int) else (weight.float() * x[:, None]).sum(2).to(x.dtype)
+        return y if self.bias is None else y + self.bias[expert]
 
 
 class QuantizedExperts(nn.Module):
@@ -57,21 +58,20 @@ class QuantizedExperts(nn.Module):
         return Experts(self.gate_up.stack, self.down.stack, self.activation, self.interleaved)
 
     def forward(self, hidden: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_compiling():  # A compiler cannot follow the routes, but it makes no copy for each pair.
+            output = self._through(hidden.repeat_interleave(indices.shape[1], 0), indices.flatten())
+            return (output.unflatten(0, indices.shape) * weights[..., None]).sum(1).to(hidden.dtype)
         result = torch.zeros_like(hidden)
         for expert in indices.unique().tolist():
             token, slot = torch.where(indices == expert)
-            both = self.gate_up(hidden[token], expert)
-            gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, dim=1)
-            output = self.down(_gate(gate, up, self.activation), expert)
+            output = self._through(hidden[token], expert)
             result.index_add_(0, token, (output * weights[token, slot, None]).to(result.dtype))
         return result
 
-
-def _quantize(wide: torch.Tensor, dtype: torch.dtype, largest: float) -> tuple[torch.Tensor, torch.Tensor]:
-    scale = (wide.abs().amax(-1) / largest).clamp(min=torch.finfo(torch.float32).tiny)
-    scaled = wide / scale[..., None]
-    codes = scaled.clamp(-largest, largest) if dtype.is_floating_point else scaled.round().clamp(-128, 127)
-    return codes.to(dtype), scale
+    def _through(self, x: torch.Tensor, expert: int | torch.Tensor) -> torch.Tensor:
+        both = self.gate_up(x, expert)
+        gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, dim=1)
+        return self.down(_gate(gate, up, self.activation), expert)  # type: ignore[no-any-return]
 
 
 def _gate(gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:

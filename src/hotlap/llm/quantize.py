@@ -1,6 +1,7 @@
-"""A twin of a model whose linear layers hold one byte per weight. The model itself is left as it is."""
+"""A twin of a model whose linear layers and experts hold one byte per weight. The model itself is left as it is."""
 
 import copy
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -41,6 +42,13 @@ class Quantized:
             self.sources.append(module.weight)
             weight = module.weight.T if type(module) is Conv1D else module.weight
             return QuantizedLinear(weight, module.bias, kind)
+        if (experts := _quantized_experts(module, kind)) is not None:
+            self.sources += [module.gate_up_proj, module.down_proj]
+            return experts
+        if type(module).__name__.endswith("Router"):  # It is small, and a rounded one would choose other experts.
+            return module
+        if compat.is_adapter(module) and hasattr(module, "parameter_name"):  # It adds to the weights themselves.
+            return module
         is_adapter = compat.is_adapter(module)
         children = {
             name: child if child is None or (is_adapter and name != "base_layer") else self._twin_of(child, kind)
@@ -51,6 +59,19 @@ class Quantized:
         twin = copy.copy(module)
         twin._modules = children
         return twin
+
+
+def _quantized_experts(module: Any, kind: str) -> nn.Module | None:
+    """Only those that the kernels can read."""
+    if not type(module).__name__.endswith("Experts") or find_spec("triton") is None:
+        return None
+    from hotlap.layers.quantized_experts import QuantizedExperts
+    from hotlap.models.experts import read_experts
+
+    try:
+        return QuantizedExperts(read_experts(module), kind)
+    except Unsupported:
+        return None
 
 
 def _checksum(flat: torch.Tensor) -> torch.Tensor:

@@ -9,12 +9,12 @@ from hotlap.errors import Unsupported
 from hotlap.kernels.activation import Activation
 from hotlap.kernels.experts import Experts, Stack
 from hotlap.layers.quantized_experts import QuantizedExperts
+from hotlap.models import reader
 
-GATES = ("silu", "gelu", "gelu_tanh", "clamped_silu")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Weights are [experts, outputs, inputs], with the gate's half first, and there are no biases.
 PLAIN = ("Gemma4TextExperts", "MixtralExperts", "OlmoeExperts", "Qwen2MoeExperts", "Qwen3MoeExperts")
-# Weights are [experts, inputs, outputs], with gate and up alternating, and there are biases.
+# Weights are [experts, inputs, outputs], with gate and up alternating, and there are biases and a clamp.
 INTERLEAVED = ("GptOssExperts",)
 
 
@@ -24,15 +24,16 @@ def is_experts(module: Any) -> bool:
     return kind.__name__ in PLAIN + INTERLEAVED and kind.__module__.startswith("transformers.models.")
 
 
-def read_experts(module: Any, activation: Activation) -> Experts:
-    """The caller vouches that `activation` is the module's. A quantised twin keeps the one that it was built with."""
+def read_experts(module: Any) -> Experts:
     if type(module) is QuantizedExperts:
         return module.experts
     if not is_experts(module):
         raise Unsupported(f"the experts were replaced by a {type(module).__name__}")
-    if activation.name not in GATES:
-        raise Unsupported(f"it does not know the experts' activation {activation.name!r}")
     interleaved = type(module).__name__ in INTERLEAVED
+    if interleaved:
+        activation = Activation("clamped_silu", float(module.limit), float(module.alpha))
+    else:
+        activation = reader.activation(module.act_fn)
     _check_tensors(module, has_bias=interleaved)
     if interleaved:
         gate_up = Stack(module.gate_up_proj.detach().mT, module.gate_up_proj_bias)

@@ -1,18 +1,24 @@
 """Gemma 4: heads of two sizes, layers that share keys and values, per-layer embeddings, and experts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from hotlap.errors import Unsupported
+from hotlap.kernels.norm import Norm
 from hotlap.kernels.paged import Layout
+from hotlap.kernels.routing import Routing
 from hotlap.layers.attention import Attention
 from hotlap.layers.base import Layer
 from hotlap.layers.decoder import Decoder
 from hotlap.layers.layer_inputs import AddLayerInput, LayerInputs
+from hotlap.layers.mlp import MLP
+from hotlap.layers.moe import MoEBesideMLP, Routed
 from hotlap.layers.rescale import Rescale
 from hotlap.models import llama, reader
+from hotlap.models.experts import read_experts
 from hotlap.models.known import text_model
 
 
@@ -80,9 +86,8 @@ def _attention(index: int, layer: Any, stored: dict[str, int]) -> Attention:
 
 def _others(index: int, layer: Any) -> Iterator[Layer]:
     norm, post_norm = reader.norm(layer.pre_feedforward_layernorm), reader.norm(layer.post_feedforward_layernorm)
-    if layer.enable_moe_block:
-        raise Unsupported("it does not know experts")
-    yield llama.mlp_after(norm, layer.mlp, post_norm)
+    mlp = llama.mlp_after(norm, layer.mlp, post_norm)
+    yield _with_experts(layer, mlp, post_norm) if layer.enable_moe_block else mlp
     if layer.hidden_size_per_layer_input:
         yield AddLayerInput(
             layer=index,
@@ -91,3 +96,19 @@ def _others(index: int, layer: Any) -> Iterator[Layer]:
             post_norm=reader.norm(layer.post_per_layer_input_norm),
         )
     yield Rescale(layer.layer_scalar)
+
+
+def _with_experts(layer: Any, mlp: MLP, post_norm: Norm) -> MoEBesideMLP:
+    router = layer.router
+    if router.norm.with_scale:
+        raise Unsupported("the router's norm has a weight")
+    routing = Routing(router.config.top_k_experts, renormalize=True, scale=router.per_expert_scale)
+    return MoEBesideMLP(
+        mlp=replace(mlp, post_norm=reader.norm(layer.post_feedforward_layernorm_1)),
+        router_norm=Norm(router.scale, reader.eps_of(router.norm)),
+        router=reader.linear("router", router.proj, scale=router.scalar_root_size),
+        experts_norm=reader.norm(layer.pre_feedforward_layernorm_2),
+        routed=Routed(routing, read_experts(layer.experts)),
+        experts_post_norm=reader.norm(layer.post_feedforward_layernorm_2),
+        post_norm=post_norm,
+    )

@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 from hotlap.errors import Unsupported
 from hotlap.guard.reach import Reach
 from hotlap.layers.quantized import QuantizedLinear
-from hotlap.models.lora import is_lora
+from hotlap.layers.quantized_experts import QuantizedExperts
+from hotlap.models.lora import adapts_a_parameter, is_lora
 
 ACTIVATIONS: dict[type, str] = {
     nn.SiLU: "silu",
@@ -42,8 +43,10 @@ def check_modules(model: Any) -> None:
     modules = [("the text model", body), ("lm_head", model.get_output_embeddings())]
     for path, module in modules:
         module = module.base_layer if is_lora(module) else module
-        if type(module) is QuantizedLinear:
+        if type(module) in (QuantizedLinear, QuantizedExperts):
             continue
+        if adapts_a_parameter(module):
+            raise Unsupported(f"an adapter changes the weights of {path} at each call: use merge_and_unload()")
         check_class(path, module)
         if not getattr(module, "is_causal", True):
             raise Unsupported("the model's attention is not causal")

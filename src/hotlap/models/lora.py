@@ -12,6 +12,11 @@ def is_lora(module: Any) -> bool:
     return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "Linear")
 
 
+def adapts_a_parameter(module: Any) -> bool:
+    """As PEFT does for experts and routers, which have no linear layers."""
+    return (type(module).__module__, type(module).__name__) == ("peft.tuners.lora.layer", "ParamWrapper")
+
+
 def active_adapter(layer: Any) -> LowRank | None:
     """What the layer adds to its base layer's output right now."""
     if layer.disable_adapters and layer.merged:
