@@ -1,6 +1,8 @@
 """What is particular to each fused family. The differential tests show that each gives stock's tokens."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ from hotlap.layers.layer_inputs import AddLayerInput
 from hotlap.layers.mlp import MLP
 from hotlap.layers.moe import MoE
 from hotlap.layers.rescale import Rescale
-from hotlap.models.registry import FAMILIES
+from hotlap.models.registry import FAMILIES, WITH_IMAGES
 from tests.llm.bugs import in_each, in_heads, plant
 from tests.models import (
     DEVICE,
@@ -49,6 +51,18 @@ def fused(model, **options):
 
 def test_every_family_is_in_the_differential_tests():
     assert {SHAPES[name][0] for name in FUSED} == set(FAMILIES)
+
+
+def test_the_docs_table_of_models_is_true():
+    page = (Path(__file__).parents[2] / "docs" / "language-models.md").read_text()
+    rows = [line.split("|") for line in page.split("| Family |")[1].split("\n\n")[0].splitlines()[2:]]
+    paths = {kind: row[3].strip() for row in rows for kind in re.findall(r"`(\w+)`", row[2])}
+    assert {kind for kind, path in paths.items() if path == "`fused`"} == {*FAMILIES, *WITH_IMAGES}
+    for kind in paths.keys() - {*FAMILIES, *WITH_IMAGES}:
+        model = hotlap.tune(tiny(kind), backends=["fused"], batch_sizes=[1])
+        model.generate(**prompts(3), max_new_tokens=1)
+        assert calls(model) == ((0, 1) if paths[kind] == "stock" else (1, 0))
+        assert "fused" not in winners(model)
 
 
 def swapping(old, new):
