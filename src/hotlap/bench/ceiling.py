@@ -3,41 +3,9 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from hotlap.bench.spec import Lengths
-from hotlap.llm.roofline import weight_bytes
-
-
-@dataclass(frozen=True)
-class Weights:
-    """Counts of the parameters that tokens are multiplied with."""
-
-    head: int
-    dense: int  # the others that every token passes through
-    experts: int
-    routed: float  # the share of the experts that one token passes through
-    itemsize: float
-
-    @classmethod
-    def of(cls, model: Any, quantized_bytes: int | None = None) -> "Weights":
-        total = weight_bytes(model) // model.dtype.itemsize
-        head = model.get_output_embeddings().weight.numel()
-        stacks = [weight for name, weight in model.named_parameters() if ".experts." in name and weight.dim() == 3]
-        chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
-        experts = sum(weight.numel() for weight in stacks) if chosen else 0
-        routed = chosen / len(stacks[0]) if chosen and stacks else 1.0
-        itemsize = quantized_bytes / total if quantized_bytes else model.dtype.itemsize
-        return cls(head, total - head - experts, experts, routed, itemsize)
-
-    def bytes_read(self, rows: int) -> float:
-        """By one step, whose rows choose their experts independently."""
-        used = 1 - (1 - self.routed) ** rows
-        return (self.head + self.dense + used * self.experts) * self.itemsize
-
-    def flops(self, tokens: int, logits: int) -> float:
-        return 2 * (tokens * (self.dense + self.routed * self.experts) + logits * self.head)
+from hotlap.llm.roofline import Weights
 
 
 def ceiling(

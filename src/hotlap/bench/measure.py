@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from hotlap import api
 from hotlap.bench import calls, meters
-from hotlap.bench.ceiling import Weights, ceiling
+from hotlap.bench.ceiling import ceiling
 from hotlap.bench.check import checked
 from hotlap.bench.loading import load_model
 from hotlap.bench.results import Results, Row
@@ -21,7 +21,7 @@ from hotlap.errors import Unsupported
 from hotlap.hf import compat
 from hotlap.hf.caches import cache_spec_of
 from hotlap.llm.reference_run import random_prompt
-from hotlap.llm.roofline import fastest_step
+from hotlap.llm.roofline import Weights, as_read, fastest_step
 from hotlap.tuning.bandwidth import read_bandwidth
 
 log = logging.getLogger("hotlap")
@@ -72,7 +72,7 @@ class Bench:
         backend = _backend(report)
         quantization = report["quantization"] or {} if report and backend != "stock" else {}
         speed = self._new_tokens(load) / statistics.mean(times)
-        limit = self._limit(load, quantization.get("weight_bytes"))
+        limit = self._limit(load, self.bare.generate.plan.parts.for_decode.model if quantization else None)
         row = Row.of(
             self.spec,
             scenario,
@@ -160,7 +160,8 @@ class Bench:
             "cache_implementation": cache if self.scenario.name == "vanilla" and cache != "no_cache" else None,
         }
 
-    def _limit(self, load: Load, weights: int | None) -> float | None:
+    def _limit(self, load: Load, twin: Any) -> float | None:
+        """`twin` is the quantised model that decodes, if any."""
         try:
             cache_spec = cache_spec_of(self.bare)
         except Unsupported:
@@ -168,13 +169,13 @@ class Bench:
         if isinstance(load, Workload):
             return ceiling(
                 request_lengths(load, self.prompts),
-                Weights.of(self.bare, weights),
-                cache_spec.bytes_read,
+                Weights.of(self.bare, twin),
+                as_read(self.bare, cache_spec).bytes_read,
                 read_bandwidth(self.device),
                 meters.matrix_rate(self.device, self.model.dtype),
             )
         batch = self.scenario.batch_size
-        return batch / fastest_step(self.bare, cache_spec, batch, load.isl + load.osl // 2, weights)
+        return batch / fastest_step(self.bare, cache_spec, batch, load.isl + load.osl // 2, twin)
 
 
 def _backend(report: dict[str, Any] | None) -> str:

@@ -71,6 +71,44 @@ def dynamic_rope_length(config: Any) -> int | None:
     return positions_of(config) if any("dynamic" in rope["rope_type"] for rope in ropes_of(config)) else None
 
 
+def layer_configs(config: Any) -> list[Any]:
+    """One for each layer. Where layers differ, as Gemma 4's heads do, the model's config refuses to answer for all."""
+    text = config.get_text_config()
+    if getattr(text, "is_heterogeneous", False):
+        return list(text.per_layer_config)
+    return [text] * (getattr(text, "num_hidden_layers", None) or 1)
+
+
+def expert_counts(config: Any) -> tuple[int | None, int | None]:
+    """How many experts a token passes through in a layer, and how many there are."""
+    text = config.get_text_config()
+
+    def first(*names: str) -> int | None:
+        return next((value for name in names if type(value := getattr(text, name, None)) is int), None)
+
+    chosen = first("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+    return chosen, first("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+
+
+def experts_implementation(config: Any) -> str | None:
+    return config.get_text_config()._experts_implementation  # type: ignore[no-any-return]
+
+
+def with_experts_implementation(config: Any, name: str) -> Any:
+    config = copy.copy(config)
+    config._experts_implementation_internal = name
+    return config
+
+
+def shared_kv_sources(config: Any) -> list[int]:
+    """Gemma's last layers keep no keys. Each reads those of the last layer of its kind that does."""
+    text = config.get_text_config()
+    if not (count := getattr(text, "num_kv_shared_layers", 0)):
+        return []
+    last_of = {kind: index for index, kind in enumerate(text.layer_types[:-count])}
+    return [last_of[kind] for kind in text.layer_types[-count:]]
+
+
 def changes_by_itself(layer: nn.Module, name: str) -> bool:
     """Whether transformers may give this attribute a new value in any call."""
     kinds = str(vars(layer).get("rope_type", ""))

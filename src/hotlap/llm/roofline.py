@@ -1,24 +1,72 @@
-"""The speed that memory bandwidth allows: a decode step reads every weight and the live KV cache once."""
+"""The speed that memory bandwidth allows: a decode step reads the weights that it uses and the live KV cache once."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from hotlap.engine.kv_cache import CacheSpec
+from hotlap.hf import compat
+from hotlap.hf.experts import experts_of, routed_share
 from hotlap.tuning.bandwidth import read_bandwidth
 
 
+@dataclass(frozen=True)
+class Weights:
+    """The parameters that a text's tokens are multiplied with."""
+
+    head: int
+    dense: int  # the others that every token passes through
+    experts: int
+    routed: float  # the share of the experts that one token passes through
+    dense_bytes: int  # with the head's
+    expert_bytes: int
+
+    @classmethod
+    def of(cls, model: Any, twin: Any = None) -> "Weights":
+        """A quantised `twin` has other bytes, and the same arithmetic."""
+        head = model.get_output_embeddings().weight.numel()
+        dense, experts = (sum(weight.numel() for weight in part) for part in _dense_and_experts(model))
+        stored = _dense_and_experts(model if twin is None else twin)
+        dense_bytes, expert_bytes = (sum(weight.nbytes for weight in part) for part in stored)
+        return cls(head, dense - head, experts, routed_share(model), dense_bytes, expert_bytes)
+
+    def bytes_read(self, tokens: int) -> float:
+        """On average, by one step whose tokens choose their experts independently."""
+        used = 1 - (1 - self.routed) ** tokens
+        return self.dense_bytes + used * self.expert_bytes
+
+    def flops(self, tokens: int, logits: int) -> float:
+        return 2 * (tokens * (self.dense + self.routed * self.experts) + logits * self.head)
+
+
 def weight_bytes(model: Any) -> int:
+    """Of all that text may pass through."""
+    return sum(weight.nbytes for part in _dense_and_experts(model) for weight in part)
+
+
+def as_read(model: Any, spec: CacheSpec) -> CacheSpec:
+    """`spec` with an entry for each layer that keeps no keys of its own, and reads another layer's."""
+    shared = tuple(spec.layers[source] for source in compat.shared_kv_sources(model.config))
+    return replace(spec, layers=spec.layers + shared)
+
+
+def fastest_step(model: Any, spec: CacheSpec, batch: int, context: int, twin: Any = None) -> float:
+    """In seconds."""
+    read = Weights.of(model, twin).bytes_read(batch) + batch * as_read(model, spec).bytes_read(context)
+    return read / read_bandwidth(model.device)
+
+
+def _dense_and_experts(model: Any) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
     """Embedding tables are only looked into, so they count only where another layer shares them."""
+    has_towers = model.config.get_text_config() is not model.config
+    roots = (model.get_decoder(), model.get_output_embeddings()) if has_towers else (model,)
     read = {
-        weight: weight.nbytes
-        for module in model.modules()
+        weight
+        for root in roots
+        for module in root.modules()
         if not isinstance(module, nn.Embedding)
         for weight in module.parameters(recurse=False)
     }
-    return sum(read.values())
-
-
-def fastest_step(model: Any, spec: CacheSpec, batch: int, context: int, weights: int | None = None) -> float:
-    """In seconds. `weights` are the bytes that a step reads, where they are not the model's own."""
-    return ((weights or weight_bytes(model)) + batch * spec.bytes_read(context)) / read_bandwidth(model.device)
+    experts = read & {weight for module in experts_of(model) for weight in module.parameters()}
+    return read - experts, experts

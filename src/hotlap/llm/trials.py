@@ -46,7 +46,7 @@ class Trials:
         batch, length = self.prompt.inputs.shape
         fastest = None  # A bandwidth that others had a share of is no limit.
         if not bandwidth_of(self.model.device).was_busy:
-            fastest = fastest_step(self.parts.for_decode.model, self.parts.spec, batch, length)
+            fastest = fastest_step(self.model, self.parts.spec, batch, length, self.parts.for_decode.model)
         cases = self._cases(DECODE, functools.partial(Runners, prefill))
         return Trial(cases, RepeatableStep(self.parts, prefill, batch), self.model.device, fastest)
 
