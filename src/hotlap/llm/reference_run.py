@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ from hotlap.errors import Unsupported
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
 from hotlap.hf import compat
+from hotlap.hf.experts import with_experts_by
 from hotlap.hf.forward import Forward
 from hotlap.hf.options import Prompt
 from hotlap.tuning.reference import detached, reference_dtype, upcast
@@ -89,6 +90,14 @@ def ignores_padding(model: Any) -> bool:
     return relative_error([padded, padded_later], [plain, plain]) < allowed
 
 
+@contextlib.contextmanager
+def _in_precision(model: Any, dtype: torch.dtype | None) -> Iterator[nn.Module]:
+    """Experts run in their plain loop: `batched_mm` copies them for each token, and `grouped_mm` lacks float64."""
+    twin = with_experts_by(model, "eager") if dtype else detached(model)
+    with upcast(twin, dtype) if dtype else contextlib.nullcontext():
+        yield twin
+
+
 class MakesEngines(Protocol):
     may_pad: bool
 
@@ -146,7 +155,7 @@ class ReferenceRun:
             raise Unsupported("the stock model's logits hold NaN, so nothing can be verified against them")
         reference = None
         if (dtype := reference_dtype(model.dtype, model.device)) is not None:
-            with upcast(wide := detached(model), dtype), torch.no_grad():
+            with _in_precision(model, dtype) as wide, torch.no_grad():
                 left = torch.tensor(pads, device=model.device)
                 reference = Forward(wide).span(ids[:, :-1], 0, left, any(pads), None, keep=steps)
         return cls(Prompt(inputs["input_ids"], tuple(pads), steps), ids[:, length:], logits, reference)
@@ -154,20 +163,23 @@ class ReferenceRun:
     def continued_by(self, model: Any, twin: Any) -> "ReferenceRun":
         """The logits for the same tokens, where `model` reads the prompt and `twin` everything after it."""
         ids, pads = self.prompt.inputs, torch.tensor(self.prompt.pads, device=model.device)
-        pieces = [
-            (detached(model), ids, 0, 1),
-            (detached(twin), self.tokens[:, :-1], ids.shape[1], self.tokens.shape[1] - 1),
-        ]
+        pieces = [(model, ids, 0, 1), (twin, self.tokens[:, :-1], ids.shape[1], self.tokens.shape[1] - 1)]
 
         def logits(dtype: torch.dtype | None) -> torch.Tensor:
             cache, found = DynamicCache(config=model.config), []
-            for reader, inputs, start, keep in pieces:
-                with upcast(reader, dtype) if dtype else contextlib.nullcontext():
+            for source, inputs, start, keep in pieces:
+                with _in_precision(source, dtype) as reader:
                     found.append(Forward(reader).span(inputs, start, pads, any(self.prompt.pads), cache, keep))
             return torch.cat(found, 1)
 
         reference = None if self.reference is None else logits(self.reference.dtype)
         return replace(self, logits=logits(None).float(), reference=reference)
+
+    def after(self, steps: int) -> "ReferenceRun":
+        """The rest of this run, with its first tokens as part of the prompt."""
+        prompt = replace(self.prompt, inputs=torch.cat([self.prompt.inputs, self.tokens[:, :steps]], 1))
+        reference = None if self.reference is None else self.reference[:, steps:]
+        return ReferenceRun(prompt, self.tokens[:, steps:], self.logits[:, steps:], reference)
 
     @property
     def best_logits(self) -> torch.Tensor:

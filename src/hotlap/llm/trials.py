@@ -12,16 +12,17 @@ from hotlap.engine.sequence import Span
 from hotlap.hf.compat import positions_of
 from hotlap.hf.options import Prompt
 from hotlap.llm.backends import Eager
+from hotlap.llm.mixture_check import ReferenceRuns, has_near_ties, judge_mixture
 from hotlap.llm.parts import Parts
 from hotlap.llm.plan import Plan
 from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun, forced, random_prompt
 from hotlap.llm.roofline import fastest_step, weight_bytes
 from hotlap.tuning.bandwidth import bandwidth_of
-from hotlap.tuning.search import Case, Trial
+from hotlap.tuning.search import Case, JudgedCase, Trial
 from hotlap.tuning.strategy import Strategy
 from hotlap.tuning.throughput import batch_sizes_to_try
 from hotlap.tuning.timing import time_calls
-from hotlap.tuning.verify import TRUSTED_STOCK_ERROR, relative_error
+from hotlap.tuning.verify import TRUSTED_STOCK_ERROR, Verdict, median_error, relative_error
 
 STEPS = 8  # verified per case
 PROMPT_TOKENS = 128
@@ -32,23 +33,28 @@ class Trials:
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
         self.model = parts.model
-        self.stock = dict(_reference_runs(parts))
-        self.expected = {name: parts.expected(run) for name, run in self.stock.items()}
+        self.has_near_ties = has_near_ties(parts)
+        self.runs = {
+            name: ReferenceRuns(parts, functools.partial(ReferenceRun.take, self.model, length, pads, STEPS))
+            for name, length, pads in _prompt_shapes(parts)
+        }
+        self.stock = {name: runs.stock(0) for name, runs in self.runs.items()}
+        self.expected = {name: runs.expected(0) for name, runs in self.runs.items()}
         self.prompt = timing_prompt(self.model, parts.batch_sizes[0])
 
     def prefill(self) -> Trial:
         def timed(runner: Any) -> None:
             forced(self.parts, Runners(runner, runner), self.prompt, self.prompt.inputs[:, :1])[0].run()
 
-        return Trial(self._cases(PREFILL, lambda runner: Runners(runner, runner)), timed, self.model.device)
+        return self._trial(PREFILL, lambda runner: Runners(runner, runner), timed)
 
     def decode(self, prefill: ModelRunner) -> Trial:
         batch, length = self.prompt.inputs.shape
         fastest = None  # A bandwidth that others had a share of is no limit.
         if not bandwidth_of(self.model.device).was_busy:
             fastest = fastest_step(self.model, self.parts.spec, batch, length, self.parts.for_decode.model)
-        cases = self._cases(DECODE, functools.partial(Runners, prefill))
-        return Trial(cases, RepeatableStep(self.parts, prefill, batch), self.model.device, fastest)
+        trial = self._trial(DECODE, functools.partial(Runners, prefill), RepeatableStep(self.parts, prefill, batch))
+        return dataclasses.replace(trial, fastest_possible=fastest)
 
     def with_batch_sizes(
         self, trial: Trial, prefill: ModelRunner, asked: Sequence[int] | None, strategy: Strategy
@@ -58,7 +64,7 @@ class Trials:
         return dataclasses.replace(trial, at_batch=at_batch, batch_sizes=sizes)
 
     def notes(self) -> list[str]:
-        worst = max(run.expectation(DECODE).stock_error or 0 for run in self.expected.values())
+        worst = max(map(self._stock_error, self.expected.values()))
         note = f"the stock model is itself {worst:.1%} off its reference, so the check is a loose one"
         return [f"In {self.model.dtype} {note}."] if worst > TRUSTED_STOCK_ERROR else []
 
@@ -83,13 +89,25 @@ class Trials:
         timings = time_calls({name: functools.partial(timed, one) for name, one in runners.items()}, self.model.device)
         return timings["quantized"].clearly_beats(timings["original"])
 
-    def _cases(self, steps: slice, runners_for: Callable[[Any], Runners]) -> list[Case]:
+    def _stock_error(self, run: ReferenceRun) -> float:
+        if self.has_near_ties:
+            return median_error(run.logits.flatten(0, 1), run.best_logits.flatten(0, 1))
+        return run.expectation(DECODE).stock_error or 0
+
+    def _trial(self, steps: slice, runners_for: Callable[[Any], Runners], timed: Callable[[Any], object]) -> Trial:
         def replay(run: ReferenceRun, runner: Any) -> torch.Tensor:
             return run.replay(self.parts, runners_for(runner), steps)
 
-        return [
+        def judge(runs: ReferenceRuns, runner: Any) -> Verdict:
+            return judge_mixture(runs, runners_for(runner), steps)
+
+        if self.has_near_ties:
+            judged = [JudgedCase(name, functools.partial(judge, runs)) for name, runs in self.runs.items()]
+            return Trial([], timed, self.model.device, judged_cases=judged)
+        cases = [
             Case(name, functools.partial(replay, run), run.expectation(steps)) for name, run in self.expected.items()
         ]
+        return Trial(cases, timed, self.model.device)
 
 
 class RepeatableStep:
@@ -127,15 +145,15 @@ def _prompt_tokens(model: Any) -> int:
     return max(1, min(PROMPT_TOKENS, min(positions_of(model.config), original) - STEPS))
 
 
-def _reference_runs(parts: Parts) -> Iterator[tuple[str, ReferenceRun]]:
-    """Every row of one case is padded, because the engine takes the padding away."""
+def _prompt_shapes(parts: Parts) -> Iterator[tuple[str, int, list[int]]]:
+    """Each case's name, length and padding. Every row of one is padded, because the engine takes the padding away."""
     model = parts.model
     length = _prompt_tokens(model)
     for batch in parts.verified_sizes:
         pads = [0] * batch
         if batch == max(parts.batch_sizes):
             pads = [min(length - 1, LEAST_PADDING + row * length // batch) for row in range(batch)]
-        yield f"batch {batch}", ReferenceRun.take(model, length, pads, STEPS)
+        yield f"batch {batch}", length, pads
 
     window = min(filter(None, parts.spec.windows), default=0)
     on_gpu = model.device.type == "cuda"
@@ -144,4 +162,4 @@ def _reference_runs(parts: Parts) -> Iterator[tuple[str, ReferenceRun]]:
     )
     past = window + window // 8
     if length < past < positions_of(model.config) - STEPS and (affordable or window <= 256):
-        yield "past the sliding window", ReferenceRun.take(model, past, [0], STEPS)
+        yield "past the sliding window", past, [0]

@@ -20,7 +20,7 @@ from hotlap.tuning.report import Candidate, Choice
 from hotlap.tuning.strategy import FIRST_TO_WIN, HIGHEST_THROUGHPUT, Strategy
 from hotlap.tuning.throughput import AtBatch, find_peaks
 from hotlap.tuning.timing import CandidateFailed, Timing, blamed, time_calls
-from hotlap.tuning.verify import Expectation
+from hotlap.tuning.verify import Expectation, Verdict
 
 log = logging.getLogger("hotlap")
 
@@ -36,6 +36,22 @@ class Case:
     run: Callable[[Runner], object]
     expectation: Expectation
 
+    def judge(self, runner: Runner, tolerance: float) -> Verdict:
+        expectation = dataclasses.replace(self.expectation, allowed=max(self.expectation.allowed, tolerance))
+        error, problem = expectation.check(self.run(runner))
+        return Verdict(error, expectation.allowed, problem)
+
+
+@dataclass(frozen=True)
+class JudgedCase:
+    """A case with a rule of its own, which gives no backend a tolerance."""
+
+    name: str
+    verdict_on: Callable[[Any], Verdict]
+
+    def judge(self, runner: Runner, tolerance: float) -> Verdict:
+        return self.verdict_on(runner)
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -47,6 +63,7 @@ class Trial:
     at_batch: AtBatch | None = None  # for a search for throughput, among `batch_sizes`
     batch_sizes: Sequence[int] = ()
     probe: Callable[[Backend, Runner, float], str | None] | None = None  # what other values show to be wrong
+    judged_cases: Sequence[JudgedCase] = ()
 
 
 def search(
@@ -99,10 +116,10 @@ def build_and_verify(module: Any, graph: Graph, backend: Backend, trial: Trial, 
     try:
         with meters.nvtx_range(f"build {graph.name} {backend.name}"):
             runner = backend.build(module, graph)
-            for case in trial.cases:
-                expectation = dataclasses.replace(case.expectation, allowed=max(case.expectation.allowed, tolerance))
-                error, problem = expectation.check(case.run(runner))
-                candidate.note_error(error, expectation.allowed)
+            cases: list[Case | JudgedCase] = [*trial.cases, *trial.judged_cases]
+            for case in cases:
+                error, allowed, problem = case.judge(runner, tolerance)
+                candidate.note_error(error, allowed)
                 if problem:
                     candidate.status, candidate.reason = "wrong", f"{case.name}: {problem}"
                     return None
@@ -175,9 +192,12 @@ def _reason_to_skip(
     if strategy.name == FIRST_TO_WIN and (winner := _quickest(timings, baseline)) != baseline:
         return f"{winner} won first"
     best = min(timings, key=lambda name: timings[name].seconds)
+    is_fused = getattr(passed[best], "beats_compilers", False)
+    if is_fused and getattr(backend, "runs_own_kernels", False):
+        return f"it fuses nothing, and {best} does"
     if not _is_slow(backend):
         return None
-    if getattr(passed[best], "beats_compilers", False):
+    if is_fused:
         return f"slow to build, and it cannot fuse as much as {best} does"
     share = (trial.fastest_possible or 0) / timings[best].seconds
     if share >= GOOD_ENOUGH and strategy.name != HIGHEST_THROUGHPUT:

@@ -1,8 +1,9 @@
 """What "the same results" means."""
 
 import math
+import statistics
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +14,13 @@ STOCK_ERROR_FACTOR = 1.5
 MASK_VALUE = -9e3  # Models mask scores with anything from -1e4 down.
 TRUSTED_STOCK_ERROR = 0.03  # Above this the rule is a weaker proof, and the report says so.
 USELESS_STOCK_ERROR = 0.25  # Above this the rule would let a wrong candidate through.
+WORST_TOKEN_ERROR = 0.75  # Other experts at a near-tie move a token by less. Zeros or another's logits move it by more.
+
+
+class Verdict(NamedTuple):
+    error: float
+    allowed: float
+    problem: str | None
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,7 @@ class Expectation:
         pairs = zip(tensors_in(stock), tensors_in(reference), strict=True)
         reference = [_with_overflows(want, got) for got, want in pairs]
         stock_error = relative_error(tensors_in(stock), reference)
-        allowed = STOCK_ERROR_FACTOR * min(stock_error, USELESS_STOCK_ERROR)
-        return cls(reference, max(allowed, FULL_PRECISION_ERROR), stock_error)
+        return cls(reference, _allowed_beside(stock_error), stock_error)
 
     def check(self, outputs: Any) -> tuple[float, str | None]:
         """Return the error, and what is wrong, if anything."""
@@ -51,6 +58,31 @@ class Expectation:
         if self.same_argmax and not all(torch.equal(got.argmax(-1), want.argmax(-1)) for got, want in pairs):
             return error, "its largest outputs are not the stock model's"
         return error, None
+
+
+def judge_by_median(found: torch.Tensor, stock: torch.Tensor, reference: torch.Tensor) -> Verdict:
+    """The rule for reduced precision, for a text's logits [tokens, vocabulary] of which a few may be far off."""
+    reference = _with_overflows(reference, stock)
+    errors = _token_errors(found, reference)
+    error = statistics.median_high(errors)
+    allowed = _allowed_beside(median_error(stock, reference))
+    if error > allowed:
+        return Verdict(error, allowed, f"the median token's error {error:.2g} is over the {allowed:.2g} allowed")
+    if (worst := max(errors)) > WORST_TOKEN_ERROR:
+        return Verdict(worst, WORST_TOKEN_ERROR, f"a token's error {worst:.2g} is over the {WORST_TOKEN_ERROR} allowed")
+    return Verdict(error, allowed, None)
+
+
+def median_error(found: torch.Tensor, reference: torch.Tensor) -> float:
+    return statistics.median_high(_token_errors(found, reference))
+
+
+def _token_errors(found: torch.Tensor, reference: torch.Tensor) -> list[float]:
+    return [relative_error([got], [want]) for got, want in zip(found, reference, strict=True)]
+
+
+def _allowed_beside(stock_error: float) -> float:
+    return max(STOCK_ERROR_FACTOR * min(stock_error, USELESS_STOCK_ERROR), FULL_PRECISION_ERROR)
 
 
 def _with_overflows(reference: torch.Tensor, stock: torch.Tensor) -> torch.Tensor:
