@@ -18,10 +18,11 @@ from transformers import (
 
 from hotlap.bench.limits import MOST_CHARACTERS_PER_POSITION, MOST_LAYERS
 from hotlap.bench.prompts import characters
+from hotlap.bench.random_weights import random_model
 from hotlap.bench.spec import Lengths, ModelSpec, Prompt
 from hotlap.errors import HotlapError, describe
 from hotlap.gpus.text import parse_device
-from hotlap.hf.compat import positions_of
+from hotlap.hf.compat import layer_configs, positions_of
 
 log = logging.getLogger("hotlap")
 
@@ -39,12 +40,15 @@ def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
     if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         kind = "an encoder-decoder" if config.is_encoder_decoder else "an encoder-only" if encoder else "a"
         raise HotlapError(f'"{name}" is {kind} {config.model_type} model: give a causal language model')
-    heads = [getattr(config, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
-    if isinstance(heads[0], int) and isinstance(heads[1], int) and heads[0] % max(heads[1], 1):
-        raise HotlapError(f'"{name}": num_key_value_heads must divide num_attention_heads, so correct its config.json')
     layers = getattr(config.get_text_config(), "num_hidden_layers", None)
     if isinstance(layers, int) and layers > MOST_LAYERS:
         raise HotlapError(f'"{name}" has {layers:,} layers, over the limit of {MOST_LAYERS:,}: correct its config.json')
+    for layer in layer_configs(config):
+        heads = [getattr(layer, name, None) for name in ("num_attention_heads", "num_key_value_heads")]
+        if isinstance(heads[0], int) and isinstance(heads[1], int) and heads[0] % max(heads[1], 1):
+            raise HotlapError(
+                f'"{name}": num_key_value_heads must divide num_attention_heads, so correct its config.json'
+            )
     positions = positions_of(config)
     for pair in lengths:
         if sum(pair) > positions:
@@ -61,9 +65,7 @@ def load_model(spec: ModelSpec, config: Any, cached_tokens: int = 0) -> Any:
         _check_memory(config, dtype, device, cached_tokens)
     log.info("loading %s in %s on %s", spec.model_id, str(dtype).removeprefix("torch."), device)
     if spec.random_weights:
-        torch.manual_seed(0)
-        with device:
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = random_model(config, dtype, device)
     else:
         with _explained(spec.model_id):
             model = AutoModelForCausalLM.from_pretrained(_location(spec.model_id), config=config, dtype=dtype)
@@ -134,11 +136,12 @@ def _check_memory(config: Any, dtype: torch.dtype, device: torch.device, cached_
         return
     with torch.device("meta"):
         weights = sum(weight.nbytes for weight in AutoModelForCausalLM.from_config(config, dtype=dtype).parameters())
-    text, cache = config.get_text_config(), 0
-    if heads := getattr(text, "num_attention_heads", None):
-        size = getattr(text, "head_dim", None) or text.hidden_size // heads
-        kv_heads = getattr(text, "num_key_value_heads", None) or heads
-        cache = 2 * text.num_hidden_layers * kv_heads * size * dtype.itemsize * cached_tokens
+    cache = 0
+    for layer in layer_configs(config):
+        if heads := getattr(layer, "num_attention_heads", None):
+            size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+            kv_heads = getattr(layer, "num_key_value_heads", None) or heads
+            cache += 2 * kv_heads * size * dtype.itemsize * cached_tokens
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     if weights + cache > free:
         raise HotlapError(
