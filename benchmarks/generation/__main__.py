@@ -1,10 +1,14 @@
 """Measures everything in docs/performance.md, in parts of under 8 minutes each.
 
 python benchmarks/generation PART...
+
+The part `family` takes a shape in benchmarks/, or any folder, and perhaps a load:
+family:gemma-3-4b, family:gpt2:128,512 or family:gpt-oss-20b:ragged.
 """
 
 import sys
 
+import families
 import features
 import limits
 import real_weights
@@ -15,6 +19,7 @@ PARTS = {
     # On a GPU, with random weights.
     "tuning": limits.tuning,
     "speed": limits.speed,
+    "family": families.family,
     "workloads": limits.workloads,
     "against-stock": limits.against_stock,
     "quantized": limits.quantized,
@@ -33,9 +38,10 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    if not sys.argv[1:] or not set(sys.argv[1:]) <= set(PARTS):
+    if not sys.argv[1:] or not {part.split(":")[0] for part in sys.argv[1:]} <= set(PARTS):
         sys.exit(f"name one or more parts: {' '.join(PARTS)}")
     for part in sys.argv[1:]:
         print(f"== {part}", flush=True)
-        PARTS[part]()
+        name, *arguments = part.split(":")
+        PARTS[name](*arguments)
         shapes.free_memory()

@@ -30,27 +30,27 @@ SPAWN = multiprocessing.get_context("spawn")
 
 def speed() -> None:
     for shape, batch, lengths in ROWS:
-        _show(shape, Bench(spec_of(shape), Scenario("aot", "static", [lengths], batch, 3, 1)))
+        show(shape, Bench(spec_of(shape), Scenario("aot", "static", [lengths], batch, 3, 1)))
         free_memory()
 
 
 def workloads() -> None:
     """There is no warm-up: the pool of pages is taken anew in each call, as it is in a user's only one."""
     for shape, names in ((QWEN, ["ragged"]), (LLAMA_8B, ["ragged", "many"])):
-        _show(shape, Bench(spec_of(shape), Scenario("aot", "static", list(map(workload, names)), 64, 2, 0)))
+        show(shape, Bench(spec_of(shape), Scenario("aot", "static", list(map(workload, names)), 64, 2, 0)))
         free_memory()
 
 
 def quantized() -> None:
     for name in ("int8", "fp8"):
         bench = Bench(spec_of(PHI3), Scenario("aot", "static", [USUAL], 1, 3, 1, quantize=name))
-        _show(f"{PHI3} {name}", bench)
+        show(f"{PHI3} {name}", bench)
         print("  ", hotlap.report(bench.model).to_dict()["quantization"])
         del bench
         free_memory()
 
 
-def _show(name: str, bench: Bench) -> None:
+def show(name: str, bench: Bench) -> None:
     for lengths in bench.scenario.lengths:
         row = bench.measure(lengths).rows[0]
         work = row.workload or f"batch {row.batch_size}, {row.isl},{row.osl}"
@@ -68,18 +68,18 @@ def _show(name: str, bench: Bench) -> None:
 def against_stock() -> None:
     """Stock has a compiled static cache. Both sides of the README's ratio come from this one run."""
     for name in ("vanilla", "aot"):
-        _show(f"{PHI3} {name}", Bench(spec_of(PHI3), Scenario(name, "static", [USUAL], 1, 3, 1)))
+        show(f"{PHI3} {name}", Bench(spec_of(PHI3), Scenario(name, "static", [USUAL], 1, 3, 1)))
         free_memory()
 
 
 def tuning() -> None:
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        _run(SPAWN.Process(target=_tune, args=(QWEN, "with empty caches", first)))
-        _run(SPAWN.Process(target=_tune, args=(PHI3, "with empty caches", second)))
-        _run(SPAWN.Process(target=_tune, args=(PHI3, "in a second process", second)))
+        run_alone(SPAWN.Process(target=_tune, args=(QWEN, "with empty caches", first)))
+        run_alone(SPAWN.Process(target=_tune, args=(PHI3, "with empty caches", second)))
+        run_alone(SPAWN.Process(target=_tune, args=(PHI3, "in a second process", second)))
 
 
-def _run(process: Any) -> None:
+def run_alone(process: Any) -> None:
     process.start()
     process.join()
     assert process.exitcode == 0
