@@ -2,14 +2,13 @@
 
 import contextlib
 import threading
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import nn
 
 from hotlap.backends import Runner
-from hotlap.backends.capture import Captured, capture
+from hotlap.backends.capture import Captured, capture, stopping_before_waits
 from hotlap.errors import Unsupported
 from hotlap.graphs.calls import Tensors, copies
 from hotlap.graphs.graph import Graph
@@ -108,17 +107,5 @@ class Replayer:
         return entry
 
     def _without_waiting(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        """A wait for the GPU inside a capture leaves PyTorch's random generator broken, so stop just before one."""
-        with _waits_raise() if torch.cuda.is_current_stream_capturing() else contextlib.nullcontext():
+        with stopping_before_waits():
             return self.function(*tensors)  # type: ignore[no-any-return]
-
-
-@contextlib.contextmanager
-def _waits_raise() -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode(mode)

@@ -34,7 +34,7 @@ DtypeOption = Annotated[Dtype, typer.Option(help="auto is the checkpoint's on a 
 RandomWeights = Annotated[bool, typer.Option("--random_weights", help="Build the model from its config alone.")]
 Adapter = Annotated[str | None, typer.Option(metavar="FOLDER", help="A PEFT adapter to load onto the model.")]
 Backends = Annotated[
-    str | None, typer.Option(metavar="NAMES", help='The backends to try, like "eager,fused". Default: all.')
+    str | None, typer.Option(metavar="NAMES", help='The backends to try, like "fused,cuda_graph". Default: all.')
 ]
 Quantize = Annotated[
     str | None,

@@ -13,12 +13,16 @@ from hotlap.engine.kv_cache import KEPT_BYTES, CacheSpec, KVCache
 from hotlap.engine.runner import ModelRunner
 from hotlap.engine.sequence import Span
 from hotlap.engine.threads import thread_that_may_use_the_gpu
-from hotlap.errors import describe
+from hotlap.errors import Unsupported, describe
 from hotlap.tuning.attach import this_thread
 
 log = logging.getLogger("hotlap")
 
 CAPTURES_ON = ("cuda",)
+
+
+def can_capture(spec: CacheSpec) -> bool:
+    return spec.device.type in CAPTURES_ON
 
 
 class Executor:
@@ -40,7 +44,7 @@ class Executor:
         """The logits that `spans` ask for, in their order, if any. The runner's next run may overwrite them."""
         shape = Shape.of(spans)
         bucket = None
-        if self.cache.spec.device.type in CAPTURES_ON and not has_embeds(spans[0]):
+        if can_capture(self.cache.spec) and not has_embeds(spans[0]):
             bucket = runner.bucket(shape, spans)
         graph = bucket and self._graph(runner, bucket)
         batch = self.inputs.load(spans, bucket if bucket and graph else shape)
@@ -49,7 +53,7 @@ class Executor:
 
     def capture_ahead(self, runner: ModelRunner, buckets: Iterable[Shape]) -> None:
         """The largest goes first, so that the others fit in its memory."""
-        if self.cache.spec.device.type in CAPTURES_ON:
+        if can_capture(self.cache.spec):
             for bucket in sorted(buckets, reverse=True):
                 self._graph(runner, bucket)
 
@@ -82,6 +86,9 @@ class Executor:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
+            self.first = None  # A capture that broke off may have left their pool open.
+            if this_thread.tuning and getattr(runner, "needs_graphs", False):
+                raise Unsupported(f"its step cannot be captured ({describe(error)})") from error
             graphs[bucket] = None
             self._note("Some steps run without a CUDA graph, which is slower.", f" Its capture gave {describe(error)}")
         self.first = self.first or graphs[bucket]

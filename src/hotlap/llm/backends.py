@@ -7,11 +7,13 @@ from typing import Any
 
 from hotlap.backends.inductor import start_cpp_compiler
 from hotlap.backends.layerwise import compile_by_layer
+from hotlap.engine.executor import can_capture
 from hotlap.engine.kv_cache import CacheSpec
 from hotlap.engine.runner import ModelRunner
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.hf.compiled_runner import CompiledRunner
 from hotlap.hf.forward_runner import ForwardRunner
+from hotlap.hf.graph_runner import GraphRunner
 
 
 @dataclass(eq=False)
@@ -63,8 +65,7 @@ class Fused(LanguageBackend):
     def runner_for(self, source: Source) -> ModelRunner:
         if source.model.device.type != "cuda" and not self.asked_for:  # By name, it also runs in Triton's interpreter.
             raise Unsupported("it needs an NVIDIA GPU")
-        if find_spec("triton") is None:
-            raise Unsupported("it needs Triton: pip install triton")
+        _require_triton()
         from hotlap.llm.kernel_search import fused_runner, prepare_kernels
 
         runner = fused_runner(source.model, source.spec)
@@ -73,6 +74,20 @@ class Fused(LanguageBackend):
         if source.decode_rows:
             self.to_search = ()
         return runner
+
+
+class CudaGraph(LanguageBackend):
+    name = "cuda_graph"
+    prefills = False
+    runs_own_kernels = True
+
+    def runner_for(self, source: Source) -> ModelRunner:
+        if not can_capture(source.spec):
+            raise Unsupported("it needs an NVIDIA GPU")
+        if not source.may_pad:
+            raise Unsupported("a graph pads its rows, and padding changes this model's results")
+        _require_triton()
+        return GraphRunner(source.model, source.spec, source.may_pad)
 
 
 class Inductor(LanguageBackend):
@@ -86,10 +101,16 @@ class Inductor(LanguageBackend):
         return CompiledRunner(source.model, source.spec, source.may_pad, compile_by_layer)
 
 
+def _require_triton() -> None:
+    if find_spec("triton") is None:
+        raise Unsupported("it needs Triton: pip install triton")
+
+
 def step_backends(names: Sequence[object] | None) -> list[LanguageBackend]:
     """Eager, which is always there to compare with, and then the named ones or all."""
-    known: dict[object, LanguageBackend] = {"eager": Eager(), "fused": Fused(names is not None), "inductor": Inductor()}
+    every = Eager(), Fused(names is not None), CudaGraph(), Inductor()
+    known: dict[Any, LanguageBackend] = {backend.name: backend for backend in every}
     for name in names or ():
         if not isinstance(name, str) or name not in known:
-            raise HotlapError(f"unknown backend {name!r} for a language model: choose from eager, fused, inductor")
+            raise HotlapError(f"unknown backend {name!r} for a language model: choose from {', '.join(known)}")
     return [known[name] for name in dict.fromkeys(["eager", *(known if names is None else names)])]

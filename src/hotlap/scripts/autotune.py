@@ -27,7 +27,7 @@ from hotlap.tuning.report import Report
 from hotlap.tuning.saved import Archive, architecture_digest
 
 MISSES_BEFORE_RETUNING = 8  # doubled each time, so that a script whose shapes keep growing is not held up for long
-LANGUAGE_MODEL_BACKENDS = ("fused", "inductor")
+LANGUAGE_MODEL_BACKENDS = ("fused", "cuda_graph", "inductor")
 
 
 @dataclass
