@@ -88,7 +88,7 @@ OF_A_MODEL = {
     "fewer layers in the config": (on_model("config.num_hidden_layers", 1), "num_hidden_layers"),
     "another activation": (on_model("model.layers.0.mlp.act_fn", lambda _: nn.Tanh().eval()), "act_fn"),
     "a layer's class": (on_model("lm_head.__class__", lambda _: Halved), "lm_head has another class"),
-    "a layer's forward": (on_model("model.norm.forward", lambda _: torch.tanh), "forward of model.norm"),
+    "a layer's forward": (on_model("model.norm.forward", lambda _: torch.tanh), "model.norm has a replaced forward"),
     "a hook": (lambda model, _: first(model).mlp.register_forward_hook(lambda *io: io[2] / 2), "layers.0.mlp has"),
 }
 OF_THE_CODE = {

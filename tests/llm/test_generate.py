@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from peft import PromptTuningConfig, get_peft_model
 from transformers import DynamicCache, GenerationConfig, StaticCache
 
 import hotlap
@@ -147,21 +146,10 @@ def test_hooks_run_through_the_stock_code(model):
     assert (len(seen), calls(model)) == (4, (1, 1)) and "hook" in reasons(model)
 
 
-def test_another_dtype_or_mode_runs_the_stock_code(model, stock):
-    assert same(model.train(), stock.train(), **prompts(3), max_new_tokens=4)
-    with torch.autocast(DEVICE):
-        assert same(model.eval(), stock.eval(), **prompts(3), max_new_tokens=4)
-    assert same(model.double(), stock.double(), **prompts(3), max_new_tokens=4)
-    assert same(model.float(), stock.float(), **prompts(3), max_new_tokens=4)
-    assert calls(model) == (1, 3) and all(word in reasons(model) for word in ("training", "autocast", "dtype"))
-
-
-@pytest.mark.filterwarnings("ignore:Position ids")
-def test_prompt_tuning_runs_the_stock_code():
-    model = get_peft_model(tiny(), PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")).eval()
-    want = model.generate(**prompts(4), max_new_tokens=5)
-    assert torch.equal(hotlap.tune(model, backends=["eager"]).generate(**prompts(4), max_new_tokens=5), want)
-    assert calls(model) == (0, 1)
+def test_another_dtype_is_followed(model, stock):
+    for dtype in (torch.float64, torch.float32):
+        assert same(model.to(dtype), stock.to(dtype), **prompts(3), max_new_tokens=4)
+    assert calls(model) == (2, 0), reasons(model)
 
 
 def test_inference_mode_may_come_and_go(model, stock):

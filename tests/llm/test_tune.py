@@ -71,7 +71,6 @@ def test_tuning_leaves_the_model_and_the_random_state_alone():
     assert hotlap.tune(model, backends=["eager"]) is model
     torch.testing.assert_close(dict(model.state_dict()), weights, rtol=0, atol=0)
     assert torch.equal(torch.get_rng_state(), random_state) and all(module.training for module in model.modules())
-    assert "model.eval()" in str(hotlap.report(model))
 
 
 def test_tuning_twice_and_untuning():

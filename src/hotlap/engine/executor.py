@@ -10,6 +10,7 @@ import torch
 from hotlap.backends.capture import Captured, capture
 from hotlap.engine.batch import InputBuffers, Shape, has_embeds
 from hotlap.engine.kv_cache import KEPT_BYTES, CacheSpec, KVCache
+from hotlap.engine.mode import without_autocast
 from hotlap.engine.runner import ModelRunner
 from hotlap.engine.sequence import Span
 from hotlap.engine.threads import thread_that_may_use_the_gpu
@@ -48,8 +49,9 @@ class Executor:
             bucket = runner.bucket(shape, spans)
         graph = bucket and self._graph(runner, bucket)
         batch = self.inputs.load(spans, bucket if bucket and graph else shape)
-        output = graph() if graph else runner(batch, self.cache)
-        return runner.logits(output[: shape.num_logits]) if shape.num_logits else None
+        with without_autocast(self.cache.spec.device):
+            output = graph() if graph else runner(batch, self.cache)
+            return runner.logits(output[: shape.num_logits]) if shape.num_logits else None
 
     def capture_ahead(self, runner: ModelRunner, buckets: Iterable[Shape]) -> None:
         """The largest goes first, so that the others fit in its memory."""
@@ -82,12 +84,13 @@ class Executor:
                 return None
         try:
             step = functools.partial(runner, self.inputs.load([], bucket), self.cache)
-            graphs[bucket] = capture(step, share_with=self.first)
+            with without_autocast(self.cache.spec.device):
+                graphs[bucket] = capture(step, share_with=self.first)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             self.first = None  # A capture that broke off may have left their pool open.
-            if this_thread.tuning and getattr(runner, "needs_graphs", False):
+            if this_thread.tuning and runner.needs_graphs:
                 raise Unsupported(f"its step cannot be captured ({describe(error)})") from error
             graphs[bucket] = None
             self._note("Some steps run without a CUDA graph, which is slower.", f" Its capture gave {describe(error)}")

@@ -30,9 +30,17 @@ class _WithoutCudnnAttention:
 _WITHOUT_CUDNN_ATTENTION = _WithoutCudnnAttention()
 
 
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    is_on = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def inference(device: torch.device) -> Iterator[None]:
+def inference(device: torch.device, keep_autocast: bool = False) -> Iterator[None]:
+    """A call keeps autocast for the caller's own callbacks. The executor switches it off for each step."""
     with torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+        if not keep_autocast:
+            stack.enter_context(without_autocast(device))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
             stack.enter_context(_WITHOUT_CUDNN_ATTENTION)

@@ -20,6 +20,7 @@ class ModelRunner(ABC):
     turning_lengths: tuple[int, ...] = ()  # past which the runner itself does
     takes_embeds = True  # in place of ids
     num_positions: int | None = None  # if it looks them up in a table
+    needs_graphs = False  # Without its CUDA graphs it is only `eager` again.
     cuda_graph = False  # whether any of its steps has been captured
 
     @abstractmethod

@@ -17,7 +17,8 @@ from hotlap.hf.caches import is_plain
 
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 _OWN_ARGUMENTS = ("inputs", "generation_config", "streamer", "tokenizer", *CALLBACKS)
-_MODEL_ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", *compat.CACHE_NAMES)
+# `generate` does not pass the labels on.
+_MODEL_ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", "labels", *compat.CACHE_NAMES)
 _OTHER_DRAFTS = ("assistant_early_exit", "use_mtp", "speculation_type")
 _STOCK_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size", "is_assistant")
 

@@ -54,6 +54,8 @@ class TunedGenerateBatch(Override):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = named_arguments(self.signature, args, kwargs)
+        if any(layer.training for layer in self.owner.modules()):
+            self.owner.eval()  # as the stock method does
 
         def prepare(plan: Plan) -> Callable[[], Any]:
             call = BatchCall(self.owner, self.tuned.defaults, arguments)

@@ -9,6 +9,7 @@ from hotlap.engine.mode import inference
 from hotlap.engine.runner import Runners
 from hotlap.errors import Unsupported, describe
 from hotlap.hf import compat
+from hotlap.hf.trainers import unmarked
 from hotlap.llm.lengths import SHORT_PROMPT, Turn, longest_verified, turns_of
 from hotlap.llm.parts import Parts
 from hotlap.llm.reference_run import DECODE, ReferenceRun
@@ -83,7 +84,7 @@ class LateChecks:
         key = name, length, tuple(pads), steps
         if key not in self.problems:
             compared = DECODE if as_drafts else EVERY_STEP
-            with unless_out_of_memory(), inference(parts.model.device):
+            with unless_out_of_memory(), unmarked(parts.model), inference(parts.model.device):
                 try:
                     for seed in range(NUM_TRIES):
                         run = parts.expected(ReferenceRun.take(parts.model, length, pads, steps, seed, use_cache))

@@ -1,47 +1,68 @@
 """What only a language model's stock code runs correctly."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from hotlap.errors import Unsupported
 from hotlap.hf import compat
+from hotlap.hf.trainers import autocasts_around, is_sharded, is_trainers_hook
 from hotlap.tuning.attach import is_replaced
 from hotlap.tuning.hooks import has_global_hooks, user_hook
 
+MOST_NAMED = 3  # layers with one and the same obstacle
+
 
 def check_model(model: Any, *, tuned: bool = False) -> None:
-    """Raises `Unsupported` with the first obstacle."""
-    check_loop(model)
-    for name in vars(model):  # PEFT's prompt tuning works this way.
-        is_method = inspect.isfunction(getattr(type(model), name, None))
-        if is_method and is_replaced(model, name) and not (tuned and name == "generate"):
-            raise Unsupported(f"the model's {name} was replaced")
-    if getattr(model, "hf_quantizer", None) is not None:
-        raise Unsupported("the model is quantised by another library")
-    if compat.has_generation_settings(model.config):
-        raise Unsupported("model.config holds settings that belong in model.generation_config")
-    if has_global_hooks():
-        raise Unsupported("forward hooks are registered for all modules")
-    for path, layer, is_adapters in compat.layers_of(model):
-        _check_layer(path or "the model", layer, is_adapters)
-    if len({weight.device for weight in model.parameters()}) > 1:
-        raise Unsupported("the model is spread over several devices")
+    """Raises `Unsupported` with every obstacle."""
+    if found := [*_of_the_loop(model), *_of_the_model(model, tuned), *_of_the_layers(model)]:
+        raise Unsupported("; ".join(found))
 
 
 def check_loop(model: Any) -> None:
     """The guard does not see these methods, because `forward` does not reach them."""
+    if compat.foreign_loop_method(model):
+        check_model(model, tuned=True)
+
+
+def _of_the_loop(model: Any) -> Iterator[str]:
     if name := compat.foreign_loop_method(model):
-        raise Unsupported(f"the model has a {name}() of its own")
+        yield f"the model has a {name}() of its own: use a class that keeps transformers'"
 
 
-def _check_layer(path: str, layer: nn.Module, is_adapters: bool) -> None:
-    if hook := user_hook(layer):
-        raise Unsupported(f"{path} has the forward hook {hook}: remove it to take the fast path")
-    if "forward" in vars(layer):
-        raise Unsupported(f"the forward of {path} was replaced, as happens with offloading")
-    # Resizing the vocabulary and adding an adapter make new modules, which start in training mode.
-    has_modes = isinstance(layer, nn.Dropout) if is_adapters else type(layer) not in (nn.Linear, nn.Embedding)
-    if layer.training and has_modes:
-        raise Unsupported("the model is in training mode: call model.eval()")
+def _of_the_model(model: Any, tuned: bool) -> Iterator[str]:
+    for name in vars(model):  # PEFT's prompt tuning works this way.
+        is_method = name != "forward" and inspect.isfunction(getattr(type(model), name, None))
+        if is_method and is_replaced(model, name) and not (tuned and name == "generate"):
+            yield f"the model's {name} was replaced: delete that attribute"
+    if autocasts_around(model) is None:
+        yield "the model's forward was replaced by code that is not accelerate's or TRL's: delete that attribute"
+    if getattr(model, "hf_quantizer", None) is not None:
+        yield "the model is quantised by another library: load it without that, and pass quantize to hotlap.tune"
+    if compat.has_generation_settings(model.config):
+        yield "model.config holds generation settings: move them to model.generation_config"
+    if has_global_hooks():
+        yield "forward hooks are registered for all modules: remove them"
+    if len({weight.device for weight in model.parameters()}) > 1:
+        yield "the model is spread over several devices: load it onto one"
+    if any(map(is_sharded, model.modules())):
+        yield "the weights are sharded by FSDP or ZeRO-3: train with DDP or ZeRO-2"
+
+
+def _of_the_layers(model: Any) -> Iterator[str]:
+    culprits: dict[str, list[str]] = {}
+    for path, layer, _ in compat.layers_of(model):
+        for obstacle in _of_a_layer(layer, is_root=not path):
+            culprits.setdefault(obstacle, []).append(path or "the model")
+    for obstacle, paths in culprits.items():
+        others = f" and {len(paths) - MOST_NAMED} more" if len(paths) > MOST_NAMED else ""
+        yield f"{', '.join(paths[:MOST_NAMED])}{others} {'has' if len(paths) == 1 else 'have'} {obstacle}"
+
+
+def _of_a_layer(layer: nn.Module, is_root: bool) -> Iterator[str]:
+    if hook := user_hook(layer, unless=is_trainers_hook):
+        yield f"the forward hook {hook}: remove it to take the fast path"
+    if "forward" in vars(layer) and not is_root:
+        yield "a replaced forward, as happens with offloading: load the model onto one device, or delete that attribute"

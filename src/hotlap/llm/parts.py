@@ -47,6 +47,13 @@ class Parts:
             self.for_prefill = Source(self.model, self.spec, self.may_pad, decode_rows=0)
             self.for_decode.model = self.quantized.twin
 
+    def follow_dtype(self) -> None:
+        """The cache, and with it every graph, is for one dtype."""
+        notes = self.executor.notes
+        self.spec = replace(self.spec, dtype=self.model.dtype)
+        self.executor = Executor(self.spec)
+        self.executor.report_to(notes)
+
     def engine(self, runners: Runners, sampler: Sampler, drafter: Drafter | None = None, **policy: Any) -> Engine:
         return Engine(self.executor, runners, sampler, replace(self.policy, **policy), drafter)
 

@@ -1,7 +1,11 @@
 """What a tuned model generates with, and how that follows the model when it changes."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import torch
+from torch import nn
 
 from hotlap.engine.choose import sampler_launches
 from hotlap.engine.mode import inference
@@ -10,9 +14,11 @@ from hotlap.errors import Unsupported, describe
 from hotlap.guard.digest import settings_digest
 from hotlap.guard.guard import Guard
 from hotlap.hf.caches import cache_spec_of
+from hotlap.hf.trainers import Marks, unmarked
 from hotlap.llm.backends import Eager, LanguageBackend
 from hotlap.llm.changes import changes, guard_of, needs_verifying, reasons_to_tune_again
 from hotlap.llm.late_checks import LateChecks, ShortOfMemory, unless_out_of_memory
+from hotlap.llm.modes import check_autocast, training_problem
 from hotlap.llm.obstacles import check_loop, check_model
 from hotlap.llm.parts import Parts
 from hotlap.llm.reference_run import ignores_padding
@@ -37,6 +43,9 @@ class Plan:
         self.guard = guard_of(parts.model)  # of the model for which the runners were last built
         self.built = True  # whether they still are
         self.format = parts.model.dtype, parts.model.device
+        self.marks: Marks | None = None  # as of the guard
+        self.was_touched = False  # between the last call and this one
+        self.training_problems: dict[tuple[nn.Module, ...], str | None] = {}  # by the layers in that mode
         self.refusal: Refusal | None = None
         self.own_state: str | None = None  # a setting that the model's own code keeps changing
         self.checks = LateChecks(parts, self.runners, bool(self.guard.code.foreign))
@@ -62,8 +71,10 @@ class Plan:
         if self.own_state:
             raise Unsupported(f"the model changes {self.own_state} in each call")
         is_current = self.built and not (quantized and quantized.is_stale)
-        if is_current and self.guard.holds():
+        self.was_touched = not (is_current and self.guard.holds())
+        if not self.was_touched:
             return
+        self.marks = None
         if self.refusal and self.refusal.guard.holds():
             raise Unsupported(self.refusal.reason)
         check_model(model, tuned=True)
@@ -73,6 +84,29 @@ class Plan:
         else:
             self._rebuild(now, changes(now, self.guard))
 
+    def check_modes(self) -> None:
+        """Raise `Unsupported` if training mode or autocast would give other results than the runners do."""
+        model = self.parts.model
+        marks = self.marks = self.marks or Marks.on(model)
+        kind = self.format[1].type
+        own = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
+        check_autocast(self.format[0], own + marks.autocasts)
+        if marks.training and marks.training not in self.training_problems:
+            with unless_out_of_memory():
+                self.training_problems[marks.training] = training_problem(model)
+        if problem := self.training_problems.get(marks.training):
+            raise Unsupported(problem)
+
+    @property
+    def may_be_trained(self) -> bool:
+        """Then the next step of training needs the cache's memory."""
+        return self.was_touched or bool(self.marks and self.marks.are_there)
+
+    def for_runners(self) -> contextlib.AbstractContextManager[object]:
+        if self.marks and self.marks.are_there and any(runner.wraps_forward for runner in self.runners):
+            return unmarked(self.parts.model)
+        return contextlib.nullcontext()
+
     def _rebuild(self, now: Guard, changed: list[str]) -> None:
         self._let_go()
         if self.refusal and _is_alike(now, self.refusal.guard):
@@ -81,7 +115,7 @@ class Plan:
         try:
             if reason := next(reasons_to_tune_again(now, self.guard), None):
                 raise Unsupported(reason)
-            with unless_out_of_memory():
+            with unless_out_of_memory(), unmarked(self.parts.model):
                 self._build(now, changed)
         except Exception as error:
             self._let_go()
@@ -96,6 +130,7 @@ class Plan:
         """Free all that was made from the old weights. Until a build has succeeded, every call tries one."""
         parts = self.parts
         self.built = False
+        self.training_problems.clear()
         self.guard.let_go()
         parts.executor.drop_graphs()
         parts.executor.end_call(free_cache=True)
@@ -107,9 +142,14 @@ class Plan:
     def _build(self, now: Guard, changed: list[str]) -> None:
         parts, model = self.parts, self.parts.model
         verifies = needs_verifying(changed, now)
-        if (model.dtype, model.device) != self.format:
-            raise Unsupported("the model's dtype or device has changed")
+        if model.device != self.format[1]:
+            raise Unsupported("the model's device has changed")
         with inference(model.device):
+            if model.dtype != self.format[0]:
+                self.lasting = None
+                parts.follow_dtype()
+                self.format = model.dtype, model.device
+                verifies = True
             if verifies and (cache_spec_of(model), ignores_padding(model)) != (parts.spec, parts.may_pad):
                 raise Unsupported(f"{changed[0]} has changed, and with it the model's cache")
             parts.renew_sources()
@@ -128,6 +168,7 @@ class Plan:
         if verifies:
             with inference(model.device):
                 self.warm_up()
+        self.lasting = None if runners.decode.holds_weights else runners.decode
         self.guard = now
         self.refusal = None
         self.built = True

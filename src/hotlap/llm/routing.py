@@ -66,8 +66,6 @@ class TunedGenerate(Override):
     def _take_turn(self, turn: contextlib.ExitStack) -> Plan:
         if isinstance(plan := self.plan, str):
             raise Unsupported(plan)
-        if torch.is_autocast_enabled(self.owner.device.type):
-            raise Unsupported("autocast is on")
         if is_intercepted():
             raise Unsupported("the call is being traced or transformed")
         while True:  # The call in front may have a callback that is waiting for this one.
@@ -80,6 +78,7 @@ class TunedGenerate(Override):
         if self.running:
             raise Unsupported("generate() was called from inside another call of it")
         plan.follow_changes()
+        plan.check_modes()
         return plan
 
     @contextlib.contextmanager
@@ -87,12 +86,12 @@ class TunedGenerate(Override):
         self.running = True
         failed = True
         try:
-            with inference(self.owner.device):
+            with inference(self.owner.device, keep_autocast=True), plan.for_runners():
                 try:
                     yield
                     failed = False
                 finally:  # After an error the cache may be halfway through growing.
-                    plan.parts.executor.end_call(free_cache=failed)
+                    plan.parts.executor.end_call(free_cache=failed or plan.may_be_trained)
         finally:
             self.running = False
 

@@ -13,6 +13,7 @@ from transformers import GenerationMixin
 from hotlap.engine.mode import inference
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.graphs.graph import Graph
+from hotlap.hf.trainers import unmarked
 from hotlap.llm import tuning_cache
 from hotlap.llm.backends import Eager, LanguageBackend, Source, step_backends
 from hotlap.llm.obstacles import check_model
@@ -22,7 +23,6 @@ from hotlap.llm.quantize import check_format
 from hotlap.llm.reference_run import forced, record_graphs
 from hotlap.llm.routing import TunedGenerate
 from hotlap.llm.trials import Trials, timing_prompt
-from hotlap.tuning.reference import evaluating
 from hotlap.tuning.report import Choice, Findings
 from hotlap.tuning.search import Trial, build_and_verify, search
 from hotlap.tuning.strategy import HIGHEST_THROUGHPUT, Strategies, Strategy
@@ -63,7 +63,7 @@ def tune_language_model(
 
     plan: Plan | str
     try:
-        with _tuning_mode(model, findings.notes):
+        with _tuning_mode(model):
             check_model(model)
             with _stock_must_work():
                 parts = Parts(model, cache, quantize, batch_sizes or BATCH_SIZES)
@@ -84,7 +84,7 @@ def build_unverified(
     model: Any, cache: str, batch_sizes: Sequence[int], quantize: str | None, prefill: str, step: str
 ) -> Plan:
     """The plan of an earlier search on this model and machine, warmed up."""
-    with _tuning_mode(model, []):
+    with _tuning_mode(model):
         check_model(model)
         parts = Parts(model, cache, quantize, batch_sizes)
         first, second = (step_backends([name])[-1] for name in (prefill, step))
@@ -99,8 +99,8 @@ def build_unverified(
 
 
 @contextlib.contextmanager
-def _tuning_mode(model: Any, notes: list[str]) -> Iterator[None]:
-    with evaluating([model], notes), inference(model.device), torch.autocast(model.device.type, enabled=False):
+def _tuning_mode(model: Any) -> Iterator[None]:
+    with unmarked(model), inference(model.device):
         yield
 
 
