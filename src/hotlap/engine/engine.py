@@ -31,7 +31,7 @@ class _InFlight(NamedTuple):
 
 
 class Engine:
-    """It serves one call. Sequences may be added between any two steps."""
+    """It serves one call, or one stream. Sequences may be added between any two steps."""
 
     def __init__(
         self, executor: Executor, runners: Runners, sampler: Sampler, policy: Policy, drafter: Drafter | None = None
@@ -64,6 +64,12 @@ class Engine:
         if spans[0].drafts:
             return self._check_drafts(spans[0], logits)
         return self._advance([span.sequence for span in spans if span.num_logits], logits)
+
+    def forget_cache(self) -> list[Sequence]:
+        """For when other work has used the executor. Return the sequences that the draws in flight finish."""
+        finished = self._receive()
+        self.scheduler.forget_cache()
+        return finished
 
     def _compute(self, spans: list[Span]) -> tuple[list[Span], torch.Tensor | None]:
         """Return the spans in the order of their logits."""
@@ -120,7 +126,7 @@ class Engine:
             if arrived is not None:
                 arrived.synchronize()
             tokens, *extras = (tensor.tolist() for tensor in tensors)
-            _check_drawn(sequences, tokens)
+            self._check_drawn(sequences, tokens)
             ended = self.sampler.accept(sequences, tokens, *extras)
             for sequence, length, token, has_ended in zip(sequences, lengths, tokens, ended, strict=True):
                 if not sequence.finished:
@@ -133,12 +139,12 @@ class Engine:
             self.scheduler.finish(finished)
         return finished
 
-
-def _check_drawn(sequences: list[Sequence], tokens: list[int]) -> None:
-    if min(tokens) < 0:
-        for sequence, token in zip(sequences, tokens, strict=True):
-            if token < 0 and not sequence.finished:
-                raise NoDistribution(
-                    f"the probability tensor of row {sequence.index} contains inf or nan, or rules out every token: "
-                    "check the weights, the dtype and the logits processors"
-                )
+    def _check_drawn(self, sequences: list[Sequence], tokens: list[int]) -> None:
+        if min(tokens) < 0:
+            for sequence, token in zip(sequences, tokens, strict=True):
+                if token < 0 and not sequence.finished:
+                    error = NoDistribution(
+                        f"the probability tensor of row {sequence.index} contains inf or nan, or rules out every "
+                        "token: check the weights, the dtype and the logits processors"
+                    )
+                    self.scheduler.fail(sequence, error)

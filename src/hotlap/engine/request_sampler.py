@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -21,12 +22,21 @@ class SamplingParams:
     logprobs: bool = False
     # For what the filters do not cover. It takes ids [1, n] and scores [1, vocabulary], and comes before them.
     processor: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
+    top_logprobs: int = 0  # how many of the likeliest tokens to list beside each logprob
+
+
+class Drawn(NamedTuple):
+    """Tokens that the host has seen. The other lists have an entry for each, if the request asked for them."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]  # the likeliest first
 
 
 @dataclass
 class _State:
     params: SamplingParams
-    logprobs: list[float] = field(default_factory=list)
+    drawn: Drawn = field(default_factory=lambda: Drawn([], [], []))
     generator: torch.Generator | None = None
     seen_row: int = 0
 
@@ -36,18 +46,30 @@ class RequestSampler:
         self.device = device
         self.choose = Chooser()
         self.states: dict[Sequence, _State] = {}
+        self.advanced: dict[Sequence, None] = {}  # those with tokens that nobody has taken
         self.seen: torch.Tensor | None = None  # the tokens of each penalised sequence; row 0 serves the others
         self.free_rows: list[int] = []
 
     def add(self, sequence: Sequence, params: SamplingParams) -> None:
         self.states[sequence] = _State(params)
 
-    def pop_logprobs(self, sequence: Sequence) -> list[float]:
-        """Of a finished sequence, which is then forgotten."""
+    def take_drawn(self) -> list[tuple[Sequence, Drawn]]:
+        """What each sequence has drawn since it was last asked."""
+        found = []
+        for sequence in self.advanced:
+            state = self.states[sequence]
+            found.append((sequence, state.drawn))
+            state.drawn = Drawn([], [], [])
+        self.advanced.clear()
+        return found
+
+    def pop(self, sequence: Sequence) -> Drawn:
+        """What a finished sequence has drawn since it was last asked. It is then forgotten."""
+        self.advanced.pop(sequence, None)
         state = self.states.pop(sequence)
         if state.seen_row:
             self.free_rows.append(state.seen_row)
-        return state.logprobs
+        return state.drawn
 
     def sample(self, sequences: list[Sequence], logits: torch.Tensor) -> Draw:
         states = [self.states[sequence] for sequence in sequences]
@@ -65,18 +87,25 @@ class RequestSampler:
             self.seen.view(-1).index_fill_(0, places, 1)
         extras: tuple[torch.Tensor, ...] = ()
         if any(state.params.logprobs for state in states):
-            extras = (logits.log_softmax(-1, dtype=torch.float32).gather(1, tokens.clamp(min=0).long()[:, None])[:, 0],)
+            logprobs = logits.log_softmax(-1, dtype=torch.float32)
+            extras = (logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0],)
+            if count := max(state.params.top_logprobs for state in states):
+                extras += tuple(logprobs.topk(min(count, logits.shape[1])))
         return Draw(sequences, tokens, extras, run_ahead=not any(state.params.processor for state in states))
 
     def accept(self, sequences: list[Sequence], tokens: list[int], *extras: list) -> list[bool]:
-        for logprobs in extras:
-            for sequence, logprob in zip(sequences, logprobs, strict=True):
-                if not sequence.finished:
-                    self.states[sequence].logprobs.append(logprob)
-        return [
-            sequence.finished or token in self.states[sequence].params.eos
-            for sequence, token in zip(sequences, tokens, strict=True)
-        ]
+        ended = [True] * len(sequences)
+        for row, sequence in enumerate(sequences):
+            if not sequence.finished:
+                state = self.states[sequence]
+                state.drawn.tokens.append(tokens[row])
+                if state.params.logprobs:
+                    state.drawn.logprobs.append(extras[0][row])
+                    if count := state.params.top_logprobs:
+                        state.drawn.top_logprobs.append(dict(zip(extras[2][row][:count], extras[1][row], strict=False)))
+                self.advanced[sequence] = None
+                ended[row] = tokens[row] in state.params.eos
+        return ended
 
     def _processed(self, pairs: list[tuple[Sequence, _State]], logits: torch.Tensor) -> torch.Tensor:
         vocabulary = logits.shape[1]

@@ -36,6 +36,7 @@ class Policy:
     lockstep: bool = False  # All sequences must be in the cache at once, so none can be preempted.
     rope_switch: int | None = None  # A sequence that gets longer than this is computed again, with other frequencies.
     use_cache: bool = True  # Without, every step computes the whole text: it is there for comparison.
+    isolates_failures: bool = False  # A sequence that fails ends alone. Otherwise its error is raised.
 
 
 class Scheduler:
@@ -48,9 +49,10 @@ class Scheduler:
         self.blocks = BlockManager(cache, self._forecast)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # by index
+        self.failures: list[tuple[Sequence, HotlapError]] = []  # for the caller to take
         self.num_preemptions = 0
 
-    def check_fits(self, sequence: Sequence) -> None:
+    def check_fits(self, sequence: Sequence, name: str | None = None) -> None:
         """Raise if it could not reach its greatest length even with the cache to itself."""
         blocks = self.blocks
         pages = [
@@ -60,8 +62,9 @@ class Scheduler:
         if needed > self.cache.nbytes and needed > blocks.most_bytes:
             raise CacheTooSmall(
                 self.cache.spec.device,
-                f"Request {sequence.index} needs {needed / 1e9:.3g} GB of KV cache for its {sequence.max_len} tokens, "
-                f"and {blocks.most_bytes / 1e9:.3g} GB can be had: shorten it, or lower max_new_tokens",
+                f"{name or f'Request {sequence.index}'} needs {needed / 1e9:.3g} GB of KV cache for its "
+                f"{sequence.max_len} tokens, and {blocks.most_bytes / 1e9:.3g} GB can be had: "
+                "shorten it, or lower max_new_tokens",
             )
 
     def add(self, sequence: Sequence) -> None:
@@ -82,6 +85,22 @@ class Scheduler:
         for sequence in sequences:
             if not sequence.keeps_cache:
                 self.blocks.free(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        self.finish([sequence])
+
+    def fail(self, sequence: Sequence, error: HotlapError) -> None:
+        if not self.policy.isolates_failures:
+            raise error
+        self.cancel(sequence)
+        self.failures.append((sequence, error))
+
+    def forget_cache(self) -> None:
+        """For when the pages' content is lost. The running sequences compute theirs again."""
+        for sequence in self.running[::-1]:
+            self._preempt(sequence)
+        self.blocks.start_afresh()
 
     def schedule(self) -> list[Span]:
         """Count the spans as computed. There are none if every sequence waits for its last token to reach the host."""
@@ -158,7 +177,7 @@ class Scheduler:
             if self.blocks.admit(sequence, 0, self.policy.max_tokens, 0):
                 return True
         if self.policy.lockstep or not self.running:
-            raise self._too_small(sequence)
+            self.fail(sequence, self._too_small(sequence))
         return False
 
     def _next_span(self, sequence: Sequence, step: "_Step") -> Span:

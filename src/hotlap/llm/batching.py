@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from hotlap.engine.request_sampler import RequestSampler
+from hotlap.engine.request_sampler import Drawn, RequestSampler
 from hotlap.engine.sequence import Sequence
 from hotlap.errors import Unsupported
 from hotlap.graphs.record import named_arguments
@@ -31,13 +31,11 @@ def generate(
     read = RequestReader(tuned.owner, tuned.defaults, tokenizer, options).read_all(requests)
 
     def prepare(plan: Plan) -> Callable[[], list[Completion]]:
-        if compat.adapter_changes_prompts(target):
-            raise Unsupported("the adapter works on each call's prompt, as prompt tuning does")
-        _check_lengths(plan, read)
+        check_requests(target, plan, read)
         return functools.partial(_batched, tuned, plan, read, progress)
 
     def stock() -> list[Completion]:
-        return [_alone(target, request) for request in _bar(progress, read)]
+        return [_completion(request, run_stock(target, request)) for request in _bar(progress, read)]
 
     completions: list[Completion] = tuned.route(prepare, stock)
     if tokenizer is None:
@@ -72,6 +70,37 @@ def overrides(tuned: TunedGenerate) -> list[Override]:
     return [tuned, TunedGenerateBatch(tuned)] if is_stock else [tuned]
 
 
+class Batcher:
+    """Requests in the engine."""
+
+    def __init__(self, tuned: TunedGenerate, plan: Plan, isolates_failures: bool = False) -> None:
+        parts = plan.parts
+        switch = compat.long_rope_switch(parts.model.config)
+        self.notes = tuned.findings.notes
+        self.sampler = RequestSampler(parts.spec.device)
+        self.engine = parts.engine(plan.runners, self.sampler, rope_switch=switch, isolates_failures=isolates_failures)
+        self.scheduler = self.engine.scheduler
+
+    def add(self, index: int, request: Request) -> Sequence:
+        if self.scheduler.policy.max_rows == 1 and self.engine.has_work and ONE_AT_A_TIME not in self.notes:
+            self.notes.append(ONE_AT_A_TIME)
+        sequence = sequence_of(index, request)
+        self.sampler.add(sequence, request.params)
+        self.engine.add(sequence)
+        return sequence
+
+
+def sequence_of(index: int, request: Request) -> Sequence:
+    return Sequence.of(index, request.prompt, request.max_new_tokens)
+
+
+def check_requests(target: Any, plan: Plan, requests: list[Request]) -> None:
+    """Raise `Unsupported` if they need the stock code. A check may run steps, and then frees the cache."""
+    if compat.adapter_changes_prompts(target):
+        raise Unsupported("the adapter works on each call's prompt, as prompt tuning does")
+    _check_lengths(plan, requests)
+
+
 def _check_lengths(plan: Plan, requests: list[Request]) -> None:
     config = plan.parts.model.config
     switch = None if compat.restarts_at_switch(config) else compat.long_rope_switch(config)
@@ -84,47 +113,46 @@ def _batched(
     tuned: TunedGenerate, plan: Plan, requests: list[Request], progress: bool | None, is_open_ended: bool = False
 ) -> list[Completion]:
     """Requests that were given no limit are expected to end long before the model's positions do."""
-    parts = plan.parts
-    if len(requests) > 1 and parts.policy.max_rows == 1 and ONE_AT_A_TIME not in tuned.findings.notes:
-        tuned.findings.notes.append(ONE_AT_A_TIME)
-    sampler = RequestSampler(parts.spec.device)
-    engine = parts.engine(plan.runners, sampler, rope_switch=compat.long_rope_switch(parts.model.config))
+    batcher = Batcher(tuned, plan)
     for index, request in enumerate(requests):
-        sequence = Sequence.of(index, request.prompt, request.max_new_tokens)
+        sequence = batcher.add(index, request)
         if not is_open_ended:
-            engine.scheduler.check_fits(sequence)
-        sampler.add(sequence, request.params)
-        engine.add(sequence)
+            batcher.scheduler.check_fits(sequence)
 
     completions: dict[int, Completion] = {}
     num_tokens = 0
     with _bar(progress, total=len(requests)) as bar:
-        while engine.has_work:
-            for sequence in engine.step():
-                logprobs = sampler.pop_logprobs(sequence)
-                completions[sequence.index] = _completion(requests[sequence.index], sequence.new_tokens, logprobs)
+        while batcher.engine.has_work:
+            for sequence in batcher.engine.step():
+                completions[sequence.index] = _completion(requests[sequence.index], batcher.sampler.pop(sequence))
                 num_tokens += len(sequence.tokens) - sequence.prompt_len
                 bar.set_postfix_str(f"{num_tokens:,} tokens", refresh=False)
                 bar.update()
     return [completions[index] for index in range(len(requests))]
 
 
-def _alone(model: Any, request: Request) -> Completion:
-    """Through the stock code."""
+def run_stock(model: Any, request: Request) -> Drawn:
     ids = torch.frombuffer(bytearray(request.prompt), dtype=torch.int32).long()[None].to(model.device)
     options = request.options | {"output_logits": request.params.logprobs, "return_dict_in_generate": True}
     with _seeded(request.params.seed, model.device), _unrouted():
         out = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
-    tokens = out.sequences[0, ids.shape[1] :].tolist()
-    logprobs = [
-        float(logits[0].log_softmax(-1)[token]) for logits, token in zip(out.logits or (), tokens, strict=False)
-    ]
-    return _completion(request, tokens, logprobs)
+    drawn = Drawn(out.sequences[0, ids.shape[1] :].tolist(), [], [])
+    for logits, token in zip(out.logits or (), drawn.tokens, strict=False):
+        logprobs = logits[0].log_softmax(-1)
+        drawn.logprobs.append(float(logprobs[token]))
+        if count := request.params.top_logprobs:
+            values, likeliest = logprobs.topk(min(count, len(logprobs)))
+            drawn.top_logprobs.append(dict(zip(likeliest.tolist(), values.tolist(), strict=True)))
+    return drawn
 
 
-def _completion(request: Request, tokens: list[int], logprobs: list[float]) -> Completion:
-    reason = "stop" if tokens[-1] in request.params.eos else "length"
-    return Completion(tokens, reason, logprobs if request.params.logprobs else None)
+def finish_reason(request: Request, last_token: int) -> str:
+    return "stop" if last_token in request.params.eos else "length"
+
+
+def _completion(request: Request, drawn: Drawn) -> Completion:
+    reason = finish_reason(request, drawn.tokens[-1])
+    return Completion(drawn.tokens, reason, drawn.logprobs if request.params.logprobs else None)
 
 
 def _bar(progress: bool | None, items: Any = None, total: int | None = None) -> Any:
