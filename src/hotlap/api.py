@@ -112,7 +112,7 @@ def generate(
         tokenizer: With it, a request may also be a text or chat messages, and the results have their text.
         progress: Whether to show a bar on standard error. By default, if that is a terminal.
         options: For the requests that do not have their own: those of `GenerationConfig` for sampling, length and
-            EOS, `seed` and `logprobs`. The model's generation config gives the rest.
+            EOS, `seed`, `logprobs` and `adapter`. The model's generation config gives the rest.
     """
     inner = _causal_lm(model)
     if inner is None:

@@ -108,7 +108,7 @@ def _with_own_layer(model):
         (lambda: _with_adapted_experts(tiny("mixtral")), "merge_and_unload"),
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
         (lambda: _with_own_layer(tiny()), "down_proj, a Mine"),
-        (lambda: get_peft_model(tiny(), LoraConfig(use_dora=True)).eval(), "not plain LoRA"),
+        (lambda: get_peft_model(tiny(), LoraConfig(lora_bias=True)).eval(), "not plain LoRA"),
     ],
 )
 def test_what_it_does_not_know_rules_it_out(make, reason):
@@ -195,6 +195,6 @@ def test_an_adapter_that_is_loaded_after_tuning_is_verified_and_fast(monkeypatch
     torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
     assert calls(model) == (2, 0), reasons(model)
 
-    monkeypatch.setattr("hotlap.models.reader.active_adapter", lambda layer: None)  # a planted bug
+    monkeypatch.setattr("hotlap.models.lora.active_name", lambda layer: None)  # a planted bug
     torch.testing.assert_close(logits(model), logits(stock), rtol=1e-4, atol=1e-4)
     assert calls(model) == (3, 1) and "allowed" in reasons(model)

@@ -127,7 +127,7 @@ def test_after_a_change_of_dtype_no_old_weights_are_kept():
     held = [StorageWeakRef(weight.untyped_storage()) for weight in held]
     model.half().generate(**prompts(3), max_new_tokens=2)
     gc.collect()
-    assert [storage.expired() for storage in held] == [True, True] and "tune again" in reasons(model)
+    assert [storage.expired() for storage in held] == [True, True] and calls(model) == (1, 0), reasons(model)
 
 
 @pytest.mark.parametrize("gains", [False, True])

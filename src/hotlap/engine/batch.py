@@ -48,10 +48,16 @@ class Batch:
     rope_lens: torch.Tensor  # [tokens]
     query_start: torch.Tensor  # [sequences + 1]
     seq_lens: torch.Tensor  # [sequences], the new tokens included
+    adapters: torch.Tensor  # [sequences]
     table_starts: tuple[torch.Tensor, ...]  # [sequences] for each group of layers: where in `block_tables`
     block_tables: torch.Tensor
     logit_indices: torch.Tensor  # [logits], the tokens whose logits are wanted
     embeds: torch.Tensor | None  # [tokens, size], in place of `input_ids`
+
+    def per_token(self, values: torch.Tensor) -> torch.Tensor:
+        """From one value for each sequence."""
+        tokens = torch.arange(self.shape.num_tokens, dtype=torch.int32, device=values.device)
+        return values[torch.searchsorted(self.query_start[1:-1], tokens, right=True)]
 
 
 class InputBuffers:
@@ -61,7 +67,7 @@ class InputBuffers:
         self.num_groups = num_groups
         self.device = device
         most_tokens = MAX_TOKENS + MAX_ROWS
-        size = 5 * most_tokens + (3 + num_groups) * MAX_ROWS + MAX_TABLE_ENTRIES
+        size = 5 * most_tokens + (4 + num_groups) * MAX_ROWS + MAX_TABLE_ENTRIES
         self.buffer = torch.zeros(_STAGED + size, dtype=torch.int32, device=device)
         self.input_ids = torch.zeros(most_tokens, dtype=torch.int32, device=device)
 
@@ -80,13 +86,14 @@ class InputBuffers:
         tables = [span.sequence.block_tables[group] for group in range(self.num_groups) for span in packed]
 
         tokens, rows = shape.num_tokens, shape.num_seqs
-        sizes = [tokens, tokens, tokens, tokens, rows + 1, rows, shape.num_logits, *[rows] * self.num_groups]
+        sizes = [tokens, tokens, tokens, tokens, rows + 1, rows, shape.num_logits, rows, *[rows] * self.num_groups]
         # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
         offsets = list(accumulate([-(-size // 4) * 4 for size in sizes], initial=0))
         starts = list(accumulate(map(len, tables), initial=_STAGED + offsets[-1]))
         sources = np.where(ids < 0, _DRAWN + ~ids, np.arange(_STAGED, _STAGED + len(ids)))
         ends += ends[-1:] * (rows - len(packed))
         fields = [ids, sources, positions, rope_lens, ends, [span.end for span in packed], wanted]
+        fields.append([span.sequence.adapter for span in packed])
         fields += [starts[group * len(packed) : (group + 1) * len(packed)] for group in range(self.num_groups)]
 
         staged = torch.empty(starts[-1] - _STAGED, dtype=torch.int32, device="cpu", pin_memory=self.buffer.is_cuda)
@@ -108,7 +115,8 @@ class InputBuffers:
             query_start=views[4],
             seq_lens=views[5],
             logit_indices=views[6],
-            table_starts=tuple(views[7:]),
+            adapters=views[7],
+            table_starts=tuple(views[8:]),
             block_tables=self.buffer,
             embeds=_embeds(packed),
         )

@@ -7,6 +7,7 @@ import torch
 
 from hotlap.engine.batch import MAX_ROWS
 from hotlap.engine.executor import Executor
+from hotlap.engine.mode import without_autocast
 from hotlap.engine.runner import Runners
 from hotlap.engine.sampler import Draw, Sampler
 from hotlap.engine.scheduler import Policy, Scheduler
@@ -43,6 +44,9 @@ class Engine:
         self.scheduler = Scheduler(executor.cache, policy, runners.prefill is not runners.decode, drafter)
         self.may_run_ahead = executor.cache.spec.device.type in RUNS_AHEAD_ON and drafter is None
         self.in_flight: deque[_InFlight] = deque()
+        with without_autocast(executor.cache.spec.device):
+            for runner in set(runners):
+                runner.begin_call()
 
     @property
     def has_work(self) -> bool:

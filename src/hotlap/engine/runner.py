@@ -27,6 +27,9 @@ class ModelRunner(ABC):
     def __call__(self, batch: Batch, cache: KVCache) -> torch.Tensor:
         """A row for each of `batch.logit_indices`. The next call may overwrite them."""
 
+    def begin_call(self) -> None:  # noqa: B027
+        """Renew what it works out from the weights, whose values may have changed since the last call."""
+
     def read_from(self, model: object) -> None:
         """Go on with another model of the same build. It is asked only of a runner that does not hold weights."""
         raise NotImplementedError

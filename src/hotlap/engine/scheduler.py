@@ -202,6 +202,7 @@ class Scheduler:
         if sequence.block_hashes is None:
             switch = self.policy.rope_switch
             salt = b"long" if switch is not None and sequence.rope_len > switch else b""
+            salt += b" adapter %d" % sequence.adapter
             shares = sequence.shares_prefix and self.policy.use_cache
             prompt = sequence.tokens[: sequence.prompt_len].tobytes()
             sequence.block_hashes = block_hashes(prompt, salt) if shares else ()

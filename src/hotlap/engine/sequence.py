@@ -18,6 +18,7 @@ class Sequence:
     max_len: int
     lead: int = 0  # how much longer the longest row of its rectangle is
     num_masked: int = 0  # of its first tokens, which are padding. Only the model's own forward is given such a one.
+    adapter: int = 0  # Only a runner that mixes adapters reads it.
     embeds: torch.Tensor | None = None  # [prompt_len, size], in place of the prompt's tokens
     shares_prefix: bool = True  # whether its tokens alone decide its keys and values
     keeps_cache: bool = False  # Its pages are all kept until the call ends, because the caller wants their content.

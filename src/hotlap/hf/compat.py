@@ -207,6 +207,15 @@ def is_adapter(layer: nn.Module) -> bool:
     return "_disable_adapters" in vars(layer)
 
 
+def takes_adapter_names(layer: nn.Module) -> bool:
+    return any(kind.__name__ in ("LoraLayer", "AuxiliaryTrainingWrapper") for kind in type(layer).__mro__)
+
+
+def is_adapter_names_hook(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return module_of(function).startswith("peft.") and name == "_adapter_names_pre_forward_hook"
+
+
 def is_adapter_class(kind: type) -> bool:
     return kind.__module__.startswith("peft.")
 

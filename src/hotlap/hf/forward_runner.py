@@ -33,7 +33,7 @@ class ForwardRunner(ModelRunner):
         found = []
         tokens: list[int] = []
         for members in self._rectangles(spans):
-            logits = self._run(batch, cache, members)
+            logits = self.run_members(batch, cache, members)
             for row, member in enumerate(members):
                 wanted = spans[member].num_logits
                 found.append(logits[row, logits.shape[1] - wanted :])
@@ -57,7 +57,7 @@ class ForwardRunner(ModelRunner):
         rope_len = max(span.rope_len for span in spans)
         return rope_len if rope_len > max(self.rope_switch, *(span.end for span in spans)) else None
 
-    def _run(self, batch: Batch, cache: KVCache, members: list[int]) -> torch.Tensor:
+    def run_members(self, batch: Batch, cache: KVCache, members: list[int]) -> torch.Tensor:
         spans = [batch.spans[member] for member in members]
         rope_len = self.rope_len_to_force(spans)
         num_queries = max(map(_query_len, spans)) + (rope_len is not None)

@@ -36,6 +36,7 @@ class Prompt:
     new_tokens: int  # at most
     past: Any = None  # a caller's cache
     masked: tuple[int, ...] = ()  # per row, padding that is computed all the same
+    adapters: tuple[int, ...] = ()  # per row, if they are mixed
 
     @property
     def start(self) -> int:
@@ -60,6 +61,7 @@ class Prompt:
         for index, (tokens, pad) in enumerate(zip(nn.functional.pad(ids, (start, 0)).numpy(), self.pads, strict=True)):
             row = Sequence.of(index, tokens[pad:].tobytes(), self.new_tokens)
             row.num_masked = self.masked[index] if self.masked else 0
+            row.adapter = self.adapters[index] if self.adapters else 0
             row.shares_prefix = has_ids and not start and not row.num_masked
             if not has_ids:
                 row.embeds = nn.functional.pad(self.inputs[index], (0, 0, start, 0))[pad:]

@@ -12,8 +12,9 @@ import torch
 
 from hotlap.engine.choose import Filters
 from hotlap.engine.request_sampler import SamplingParams
-from hotlap.errors import HotlapError, describe
+from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.hf import compat
+from hotlap.hf.adapters import adapters_of, check_mixable, is_only_active
 
 USUAL_NEW_TOKENS = 20  # as in generate()
 LONG_TEXT = 256  # tokens on which a request's processors are tried
@@ -36,7 +37,7 @@ _PROCESSED = {
     "forced_bos_token_id": None, "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
     "remove_invalid_values": False, "renormalize_logits": False, "watermarking_config": None,
 }  # fmt: skip
-OPTIONS = frozenset({*_WHOLE, *_REAL, *_FLAGS, *_PROCESSED, "eos_token_id"})
+OPTIONS = frozenset({*_WHOLE, *_REAL, *_FLAGS, *_PROCESSED, "eos_token_id", "adapter"})
 # With another value in the model's generation config, generate() would give what no request can.
 _NOT_SERVED = {
     "num_beams": 1, "num_return_sequences": 1, "penalty_alpha": 0, "dola_layers": None, "guidance_scale": 1,
@@ -51,6 +52,7 @@ class Request:
     max_new_tokens: int
     params: SamplingParams
     options: dict[str, Any]  # for stock's generate()
+    adapter: str | None = None  # if it is not the active one
 
     @property
     def prompt_len(self) -> int:
@@ -80,10 +82,11 @@ class RequestReader:
         for name, neutral in _NOT_SERVED.items():
             if own_config and getattr(self.config, name, None) not in (None, neutral):
                 raise HotlapError(f"hotlap.generate does not serve {name}: set model.generation_config.{name} to None")
-        own = {name: getattr(self.config, name, None) for name in OPTIONS - {"seed", "logprobs"}}
+        own = {name: getattr(self.config, name, None) for name in OPTIONS - {"seed", "logprobs", "adapter"}}
         own["max_length"] = model.generation_config.max_length
         self.defaults = _overridden(own, _checked(options))
         self.tried: set[str] = set()
+        self.adapters: dict[str, str | None] = {}
 
     def read_all(self, requests: object) -> list[Request]:
         if isinstance(requests, str | bytes | Mapping) or not isinstance(requests, Iterable):
@@ -106,6 +109,7 @@ class RequestReader:
             ids = _unmasked(ids, mask)
         self._check_tokens(ids)
         options = _overridden(self.defaults, _checked(given))
+        adapter = self._adapter(options.pop("adapter", None))
         new_tokens = self._new_tokens(options, len(ids))
         least = options["min_new_tokens"]
         options |= {"max_new_tokens": new_tokens, "max_length": None}
@@ -116,7 +120,22 @@ class RequestReader:
         params = SamplingParams(
             filters, _eos(options["eos_token_id"]), options["min_length"], seed, bool(logprobs), processor
         )
-        return Request(ids.astype(np.int32).tobytes(), new_tokens, params, options)
+        return Request(ids.astype(np.int32).tobytes(), new_tokens, params, options, adapter)
+
+    def _adapter(self, name: str | None) -> str | None:
+        if name is None:
+            return None
+        if name not in self.adapters:
+            if name not in (known := adapters_of(self.model)):
+                raise HotlapError(f"the model has no LoRA adapter {name!r}: choose from {', '.join(known)}")
+            is_active = is_only_active(self.model, name)
+            if not is_active:
+                try:
+                    check_mixable(self.model)
+                except Unsupported as reason:
+                    raise HotlapError(str(reason)) from None
+            self.adapters[name] = None if is_active else name
+        return self.adapters[name]
 
     def _token_ids(self, prompt: Any) -> np.ndarray:
         is_chat = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
@@ -209,6 +228,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
             value = int(value) if name in _WHOLE else float(value)  # type: ignore[call-overload]
         elif value is not None and name in _FLAGS and not isinstance(value, bool):
             raise HotlapError(f"{name}={value!r}: expected True or False")
+        elif name == "adapter" and not isinstance(value, str | None):
+            raise HotlapError(f"adapter={value!r}: expected a name")
         elif name == "eos_token_id":
             value = sorted(_eos(value)) or None
         checked[name] = value

@@ -10,6 +10,7 @@ from torch import nn
 
 from hotlap.guard.origin import module_of
 from hotlap.hf import compat
+from hotlap.hf.adapters import names_in
 from hotlap.torch_compat import hooks_of
 
 # By package and qualified name: the variable in which each wrapper keeps the `forward` inside it.
@@ -40,9 +41,9 @@ def autocasts_around(model: nn.Module) -> list[torch.dtype] | None:
     return dtypes
 
 
-def is_trainers_hook(hook: Any) -> bool:
+def is_known_hook(hook: Any) -> bool:
     package, name = _origin(hook)
-    return (package, name.rpartition(".")[2]) in _HOOKS
+    return (package, name.rpartition(".")[2]) in _HOOKS or names_in(hook) is not None
 
 
 class Marks(NamedTuple):
@@ -62,10 +63,16 @@ class Marks(NamedTuple):
             training=tuple(
                 layer for _, layer, is_adapters in layers if layer.training and _has_modes(layer, is_adapters)
             ),
-            hooks=[(table, key) for table in tables for key, hook in table.items() if is_trainers_hook(hook)],
+            hooks=[(table, key) for table in tables for key, hook in table.items() if is_known_hook(hook)],
             is_wrapped="forward" in vars(model) and autocasts is not None,
             autocasts=autocasts or [],
         )
+
+    @property
+    def adapter_names(self) -> list[str] | None:
+        """Of the call in progress. PEFT leaves its hooks behind if a call raises, and the latest one counts."""
+        found = [names for table, key in self.hooks if (names := names_in(table[key])) is not None]
+        return found[-1] if found else None
 
     @property
     def are_there(self) -> bool:
@@ -80,7 +87,7 @@ def unmarked(model: nn.Module) -> Iterator[Marks]:
         for layer in marks.training:
             layer.training = False
             restore.callback(setattr, layer, "training", True)
-        for table, key in marks.hooks:
+        for table, key in reversed(marks.hooks):
             restore.callback(table.__setitem__, key, table.pop(key))
         if marks.is_wrapped:
             restore.callback(vars(model).__setitem__, "forward", vars(model).pop("forward"))

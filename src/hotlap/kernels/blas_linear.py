@@ -31,7 +31,13 @@ def _activate(
 
 
 def blas_linear(
-    x: torch.Tensor, projections: Sequence[Projection], out: torch.Tensor, epilogue: Epilogue, *, residual: bool = False
+    x: torch.Tensor,
+    projections: Sequence[Projection],
+    out: torch.Tensor,
+    epilogue: Epilogue,
+    *,
+    residual: bool = False,
+    extra: torch.Tensor | None = None,
 ) -> None:
     """As `fused_linear`, for weights and outputs of `x`'s dtype."""
     rows, size = out.shape
@@ -39,13 +45,19 @@ def blas_linear(
     assert out.is_contiguous() and (epilogue.is_linear or not residual)
     both = out.new_empty(rows, 2 * size) if gated else out
     parts = both.split([len(one.weight) for one in projections], 1) if len(projections) > 1 else [both]
-    for (weight, bias, adapter, _), part in zip(projections, parts, strict=True):
+    for (weight, bias, adapter, row_scale), part in zip(projections, parts, strict=True):
         if bias is not None:
             part.add_(bias, alpha=scale) if residual else part.copy_(bias)
-        part.addmm_(x, weight.T, beta=1 if residual else 0 if bias is None else scale, alpha=scale)
+        beta = 1 if residual else 0 if bias is None else scale
+        if row_scale is None:
+            part.addmm_(x, weight.T, beta=beta, alpha=scale)
+        else:
+            (part.mul_(beta) if beta else part.zero_()).addcmul_(F.linear(x, weight), row_scale, value=scale)
         if adapter is not None:
             low = F.linear(x.to(adapter.down.dtype), adapter.down)
             part.add_(F.linear(low, adapter.up), alpha=adapter.scale * scale)
+    if extra is not None:
+        both.add_(extra, alpha=scale)
     if gated or activation != IDENTITY:
         _activate[triton.cdiv(rows, ROWS), triton.cdiv(size, COLUMNS)](
             both, out, rows, size, ROWS, COLUMNS, gated, **activation.constants, num_warps=8

@@ -9,12 +9,21 @@ import torch
 import triton
 import triton.language as tl
 
+from hotlap.kernels.low_rank import LowRank
+
 
 class Rope(NamedTuple):
     frequencies: torch.Tensor  # [pairs]
     scaling: float
     long_frequencies: torch.Tensor | None = None  # for the tokens of a text that is longer than `switch`
     switch: int = 0
+
+
+class Rows(NamedTuple):
+    """They take the place of some of a table's."""
+
+    indices: torch.Tensor  # [count], distinct
+    values: torch.Tensor  # [count, size]
 
 
 class Embedding(NamedTuple):
@@ -25,6 +34,8 @@ class Embedding(NamedTuple):
     multiplier: float = 1.0
     positions: torch.Tensor | None = None
     aliases: torch.Tensor | None = None  # for each token, the row to look up
+    replaced: Rows | None = None
+    adapter: LowRank | None = None  # Its inputs are the tokens.
 
 
 @triton.jit
@@ -88,7 +99,9 @@ def embed(
 
     `inputs` are ids [tokens], or the caller's own embeddings [tokens, size].
     """
-    table, scale, multiplier, position_table, aliases = embedding
+    table, scale, multiplier, position_table, aliases, replaced, adapter = embedding
+    if inputs.dim() == 1 and (replaced or adapter):
+        inputs = _adapted(inputs, embedding)
     vocabulary, size = table.shape
     assert table.is_contiguous() and inputs.shape[1:] in ((), (size,))
     assert aliases is None or len(aliases) == vocabulary
@@ -106,6 +119,18 @@ def embed(
     for arguments in others:
         _embed[(count,)](None, positions, rope_lens, **arguments)
     return hidden, rotations
+
+
+def _adapted(tokens: torch.Tensor, embedding: Embedding) -> torch.Tensor:
+    table, scale, _, _, aliases, replaced, adapter = embedding
+    tokens = tokens if aliases is None else aliases[tokens]
+    rows = table[tokens]
+    if replaced:
+        is_replaced, place = (tokens[:, None] == replaced.indices).max(1)
+        rows = torch.where(is_replaced[:, None], replaced.values[place].to(table.dtype), rows)
+    if adapter:
+        rows = rows + adapter.down.T[tokens] @ adapter.up.T * adapter.scale
+    return (rows if scale is None else rows * scale.to(table.dtype)).to(table.dtype)
 
 
 def _rope_arguments(rope: Rope, rotation: torch.Tensor) -> dict[str, object]:

@@ -20,7 +20,7 @@ class Projection(NamedTuple):
     weight: torch.Tensor  # [outputs, inputs]; contiguous, or the transpose of a contiguous one
     bias: torch.Tensor | None = None
     adapter: LowRank | None = None
-    scale: torch.Tensor | None = None  # [outputs], for a weight in int8 or float8_e4m3fn
+    scale: torch.Tensor | None = None  # [outputs], a factor on the weight's rows; int8 and float8_e4m3fn need one
 
 
 class Epilogue(NamedTuple):
@@ -108,7 +108,7 @@ def _sum_eights(x):
 def _gemv(
     X, GAIN, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, eps,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    BIAS: tl.constexpr, FORMAT: tl.constexpr, OFFSET: tl.constexpr, RESIDUAL: tl.constexpr,
+    BIAS: tl.constexpr, SCALED: tl.constexpr, FORMAT: tl.constexpr, OFFSET: tl.constexpr, RESIDUAL: tl.constexpr,
     SCALE: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -123,9 +123,9 @@ def _gemv(
         tiles += (_load_weights(weight + at, column, i * COLUMNS, K, COLUMNS),)
         if GATED:
             up_tiles += (_load_weights(W1 + at, column, i * COLUMNS, K, COLUMNS),)
-    row_scale = _row_values(_pick(index, S0, S1, S2), row, rows, FORMAT != "", 1.0)
+    row_scale = _row_values(_pick(index, S0, S1, S2), row, rows, SCALED, 1.0)
     bias = _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)
-    up_scale = _row_values(S1, row, rows, GATED and FORMAT != "", 1.0)
+    up_scale = _row_values(S1, row, rows, GATED and SCALED, 1.0)
     up_bias = _row_values(B1, row, rows, GATED and BIAS, 0.0)
     wait_for_inputs(PDL)
 
@@ -178,7 +178,7 @@ def _load_operand(pointers, inside, like, FORMAT: tl.constexpr):
 def _gemm(
     X, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, batch,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
-    BIAS: tl.constexpr, FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, SPLIT_K: tl.constexpr,
+    BIAS: tl.constexpr, SCALED: tl.constexpr, FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, SPLIT_K: tl.constexpr,
     SCALE: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -214,10 +214,10 @@ def _gemm(
     added = _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)[:, None]
     if EXTRA is not None:
         added = added + tl.load(EXTRA + line * (1 + GATED) + place, wanted)
-    y *= _row_values(_pick(index, S0, S1, S2), row, rows, FORMAT != "", 1.0)[:, None]
+    y *= _row_values(_pick(index, S0, S1, S2), row, rows, SCALED, 1.0)[:, None]
     y += tl.where(part == 0, added, 0.0)
     if GATED:
-        up *= _row_values(S1, row, rows, FORMAT != "", 1.0)[:, None]
+        up *= _row_values(S1, row, rows, SCALED, 1.0)[:, None]
         up += _row_values(B1, row, rows, BIAS, 0.0)[:, None]
         if EXTRA is not None:
             up += tl.load(EXTRA + line * 2 + N0 + place, wanted)
@@ -244,15 +244,17 @@ def fused_linear(
     pdl: bool,
     norm: Norm | None = None,
     residual: bool = False,
+    extra: torch.Tensor | None = None,
 ) -> None:
     """Write the projections of `x` [batch, inputs], side by side, to `out`. A gate's halves are two of them or one.
 
+    `extra` is added to the projections, in place of what their own adapters give.
     Only the vector kernel can apply an RMS `norm` to `x` first, or add to a `residual` that `out` holds.
     The matrix kernel can write parts of a sum to an `out` of [batch, parts, outputs], so that more programs share
     the work. The next norm adds them, so no kernel is needed to join them.
     """
     batch, inputs = x.shape
-    extra = _adapted(x, projections, norm, pdl)
+    extra = _adapted(x, projections, norm, pdl) if extra is None else extra
     halves = 2 if epilogue.gated and len(projections) == 1 else 1
     weights = [part for one in projections for part in one.weight.chunk(halves)]
     biases = [part for one in projections if one.bias is not None for part in one.bias.chunk(halves)]
@@ -262,7 +264,7 @@ def fused_linear(
     split_k = out.shape[1] if out.dim() == 3 else 1
     transposed = not weights[0].is_contiguous()
     assert len(weights) == 2 if epilogue.gated else len(weights) <= 3
-    assert len(scales) == len(weights) * bool(kind) and len(biases) in (0, len(weights))
+    assert len(scales) in (len(weights), len(weights) * bool(kind)) and len(biases) in (0, len(weights))
     assert (len(out), out.shape[-1]) == (batch, sum(sizes))
     assert epilogue.is_linear or (split_k == 1 and not residual)
     assert all(tensor.is_contiguous() for tensor in (x, out, *weights[1:], *biases, *scales))
@@ -275,7 +277,7 @@ def fused_linear(
     columns = min(tile.columns, max(16, triton.next_power_of_2(inputs)))
     settings = {
         **dict(zip(("N0", "N1", "N2"), [*sizes, 0, 0], strict=False)),
-        "K": inputs, "BIAS": bool(biases), "FORMAT": kind,
+        "K": inputs, "BIAS": bool(biases), "SCALED": bool(scales), "FORMAT": kind,
         "SCALE": epilogue.scale, "GATED": epilogue.gated, **epilogue.activation.constants,
         "ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.num_warps, "PDL": pdl, "launch_pdl": pdl,
     }  # fmt: skip

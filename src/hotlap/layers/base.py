@@ -1,7 +1,7 @@
 """What all layers work on."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -54,3 +54,13 @@ def pieces_of(whole: Any) -> Iterator[Any]:
     elif dataclasses.is_dataclass(whole):
         yield whole
         yield from pieces_of(list(vars(whole).values()))
+
+
+def changed_pieces(whole: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy in which each piece has gone through `change`."""
+    if isinstance(whole, list):
+        return [changed_pieces(one, change) for one in whole]
+    if dataclasses.is_dataclass(whole) and not isinstance(whole, type):
+        fields = {name: changed_pieces(value, change) for name, value in vars(whole).items()}
+        return change(dataclasses.replace(whole, **fields))
+    return whole

@@ -13,6 +13,7 @@ from hotlap.kernels.embed import Embedding, Rope, embed
 from hotlap.kernels.norm import Norm, normalize
 from hotlap.kernels.settings import Card, Settings
 from hotlap.layers.base import Layer, Residual, Step, pieces_of
+from hotlap.layers.dora import Dora
 from hotlap.layers.launch import Launch
 from hotlap.layers.layer_inputs import LayerInputs
 from hotlap.layers.linear import Linear
@@ -32,6 +33,7 @@ class Decoder:
     norm: Norm
     head: Linear
     layer_inputs: LayerInputs | None = None
+    adapter_choice: torch.Tensor | None = None  # where the layers read each token's adapter, if they are mixed
 
 
 class FusedRunner(ModelRunner):
@@ -41,7 +43,9 @@ class FusedRunner(ModelRunner):
     def __init__(self, decoder: Decoder, card: Card) -> None:
         self.decoder = decoder
         table = decoder.embedding.table
-        self.launch = Launch(card, list(pieces_of(decoder)), table.dtype)
+        pieces = list(pieces_of(decoder))
+        self.launch = Launch(card, pieces, table.dtype)
+        self.doras = [piece for piece in pieces if isinstance(piece, Dora)]
         kv_heads = max(heads.kv_heads for heads in self.launch.heads.values())
         self.counters = table.new_zeros(MAX_ROWS * kv_heads, dtype=torch.int32)
         self.output = table.new_empty(MAX_ROWS, table.shape[1])
@@ -50,9 +54,15 @@ class FusedRunner(ModelRunner):
         if decoder.embedding.positions is not None:
             self.num_positions = len(decoder.embedding.positions)
 
+    def begin_call(self) -> None:
+        for dora in self.doras:
+            dora.refresh()
+
     def __call__(self, batch: Batch, cache: KVCache, settings: Settings | None = None) -> torch.Tensor:
         decoder, pdl = self.decoder, self.launch.card.pdl
         settings = settings or self.launch.settings(batch.shape)
+        if decoder.adapter_choice is not None:
+            decoder.adapter_choice[: batch.shape.num_tokens] = batch.per_token(batch.adapters)
         inputs = batch.input_ids if batch.embeds is None else batch.embeds
         hidden, found = embed(inputs, decoder.embedding, batch.positions, batch.rope_lens, [*decoder.ropes.values()])
         rotations: dict[str | None, torch.Tensor] = {None: self.no_rotation}

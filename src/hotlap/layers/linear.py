@@ -1,14 +1,17 @@
 """Linear layers: dense, quantised or with LoRA. The number of rows picks the kernel: gemv, gemm or cuBLAS."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from hotlap.kernels.blas_linear import blas_linear
+from hotlap.kernels.embed import Rows
 from hotlap.kernels.linear import Epilogue, Projection, Tile, fused_linear, takes_gemv
+from hotlap.kernels.mixed_low_rank import MixedLowRank, mixed_low_rank
 from hotlap.kernels.norm import Norm, Update
 from hotlap.kernels.settings import Card, Options, Settings, tiles_for
 from hotlap.layers.base import Residual
+from hotlap.layers.dora import Dora
 
 MOST_GEMM_ROWS = 64  # From here on cuBLAS is faster, but it cannot read quantised weights.
 SMALL_PRODUCT = 2**30  # rows times weights. Up to here, one launch in place of several gains more than cuBLAS would.
@@ -22,6 +25,10 @@ class Linear:
     role: str
     projections: list[Projection]
     epilogue: Epilogue = PLAIN
+    sources: tuple[object, ...] = ()  # the modules that the projections were read from
+    doras: list[Dora] = field(default_factory=list)  # behind some of the projections
+    mixed: MixedLowRank | None = None  # in place of the projections' own adapters
+    replaced: Rows | None = None  # of a head's weight
 
     @property
     def out_features(self) -> int:
@@ -34,7 +41,7 @@ class Linear:
     def options(self, card: Card, rows: int, dtype: torch.dtype) -> Options:
         is_small = rows * sum(weight.numel() for weight in self.weights) <= SMALL_PRODUCT
         saves_launches = self.epilogue.gated or len(self.projections) > 1
-        if rows <= MOST_GEMM_ROWS or self.projections[0].scale is not None or (is_small and saves_launches):
+        if rows <= MOST_GEMM_ROWS or self.weights[0].itemsize == 1 or (is_small and saves_launches):
             return {self.role: tiles_for(card, rows, self.role, self.weights[0], dtype)}
         return {}
 
@@ -42,10 +49,14 @@ class Linear:
         tile = settings.get(self.role)
         dtype = torch.float32 if tile and self.role in ("head", "router") else x.hidden.dtype
         out = x.hidden.new_empty(len(x.hidden), self.out_features, dtype=dtype)
-        if tile and norm and norm.is_rms and x.update is None and takes_gemv(len(out), self.projections):
+        is_plain = x.update is None and not (self.mixed or self.replaced)
+        if tile and norm and norm.is_rms and is_plain and takes_gemv(len(out), self.projections):
             fused_linear(x.hidden, self.projections, out, tile, self.epilogue, pdl=pdl, norm=norm)
         else:
-            self._run(x.normed(norm, pdl), out, tile, pdl)
+            inputs = x.normed(norm, pdl)
+            self._run(inputs, out, tile, pdl)
+            if self.replaced:
+                out[:, self.replaced.indices] = self._of_replaced_rows(inputs, self.replaced, settings)
         return out
 
     def parts(self, x: torch.Tensor, settings: Settings, pdl: bool) -> torch.Tensor:
@@ -66,8 +77,15 @@ class Linear:
     def _run(
         self, x: torch.Tensor, out: torch.Tensor, tile: Tile | None, pdl: bool, residual: bool = False
     ) -> torch.Tensor:
+        extra = mixed_low_rank(x, self.mixed, pdl=pdl) if self.mixed else None
         if tile:
-            fused_linear(x, self.projections, out, tile, self.epilogue, pdl=pdl, residual=residual)
+            fused_linear(x, self.projections, out, tile, self.epilogue, pdl=pdl, residual=residual, extra=extra)
         else:
-            blas_linear(x, self.projections, out, self.epilogue, residual=residual)
+            blas_linear(x, self.projections, out, self.epilogue, residual=residual, extra=extra)
         return out
+
+    def _of_replaced_rows(self, x: torch.Tensor, rows: Rows, settings: Settings) -> torch.Tensor:
+        """Without PDL, because these weights are made just before they are read."""
+        bias = self.projections[0].bias
+        projection = Projection(rows.values.to(x.dtype), None if bias is None else bias[rows.indices])
+        return Linear(self.role, [projection], self.epilogue)(Residual(x), None, settings, pdl=False)

@@ -15,8 +15,10 @@ from hotlap.engine.sequence import Sequence
 from hotlap.errors import Unsupported
 from hotlap.graphs.record import named_arguments
 from hotlap.hf import compat
+from hotlap.hf.adapters import using_adapters
 from hotlap.hf.generate_batch import BatchCall
 from hotlap.hf.requests import Completion, Request, RequestReader
+from hotlap.llm.late_checks import LateChecks
 from hotlap.llm.plan import Plan
 from hotlap.llm.routing import TunedGenerate
 from hotlap.tuning.attach import Override, this_thread
@@ -31,8 +33,8 @@ def generate(
     read = RequestReader(tuned.owner, tuned.defaults, tokenizer, options).read_all(requests)
 
     def prepare(plan: Plan) -> Callable[[], list[Completion]]:
-        check_requests(target, plan, read)
-        return functools.partial(_batched, tuned, plan, read, progress)
+        checks = check_requests(target, plan, read)
+        return functools.partial(_batched, tuned, checks, read, progress)
 
     def stock() -> list[Completion]:
         return [_completion(request, run_stock(target, request)) for request in _bar(progress, read)]
@@ -57,9 +59,11 @@ class TunedGenerateBatch(Override):
 
         def prepare(plan: Plan) -> Callable[[], Any]:
             call = BatchCall(self.owner, self.tuned.defaults, arguments)
-            _check_lengths(plan, call.requests)
+            _check_lengths(plan.checks, call.requests)
             progress = arguments.get("progress_bar", self.signature.parameters["progress_bar"].default)
-            return lambda: call.results(_batched(self.tuned, plan, call.requests, bool(progress), call.is_open_ended))
+            return lambda: call.results(
+                _batched(self.tuned, plan.checks, call.requests, bool(progress), call.is_open_ended)
+            )
 
         return self.tuned.route(prepare, lambda: self.original(*args, **kwargs))
 
@@ -73,18 +77,28 @@ def overrides(tuned: TunedGenerate) -> list[Override]:
 class Batcher:
     """Requests in the engine."""
 
-    def __init__(self, tuned: TunedGenerate, plan: Plan, isolates_failures: bool = False) -> None:
-        parts = plan.parts
+    def __init__(self, tuned: TunedGenerate, checks: LateChecks, isolates_failures: bool = False) -> None:
+        """It runs the runners that `checks` vouch for."""
+        parts = checks.parts
+        self.checks = checks
         switch = compat.long_rope_switch(parts.model.config)
         self.notes = tuned.findings.notes
         self.sampler = RequestSampler(parts.spec.device)
-        self.engine = parts.engine(plan.runners, self.sampler, rope_switch=switch, isolates_failures=isolates_failures)
+        self.engine = parts.engine(
+            checks.runners, self.sampler, rope_switch=switch, isolates_failures=isolates_failures
+        )
         self.scheduler = self.engine.scheduler
+
+    def go_on_with(self, checks: LateChecks) -> None:
+        """Those that mix adapters can take over between any two steps."""
+        self.checks = checks
+        self.engine.runners = checks.runners
 
     def add(self, index: int, request: Request) -> Sequence:
         if self.scheduler.policy.max_rows == 1 and self.engine.has_work and ONE_AT_A_TIME not in self.notes:
             self.notes.append(ONE_AT_A_TIME)
         sequence = sequence_of(index, request)
+        sequence.adapter = 0 if request.adapter is None else self.checks.adapters.index(request.adapter)
         self.sampler.add(sequence, request.params)
         self.engine.add(sequence)
         return sequence
@@ -94,26 +108,32 @@ def sequence_of(index: int, request: Request) -> Sequence:
     return Sequence.of(index, request.prompt, request.max_new_tokens)
 
 
-def check_requests(target: Any, plan: Plan, requests: list[Request]) -> None:
+def check_requests(target: Any, plan: Plan, requests: list[Request], mixes: bool = False) -> LateChecks:
     """Raise `Unsupported` if they need the stock code. A check may run steps, and then frees the cache."""
     if compat.adapter_changes_prompts(target):
         raise Unsupported("the adapter works on each call's prompt, as prompt tuning does")
-    _check_lengths(plan, requests)
+    checks = plan.mixing_adapters() if mixes or any(request.adapter for request in requests) else plan.checks
+    _check_lengths(checks, requests)
+    return checks
 
 
-def _check_lengths(plan: Plan, requests: list[Request]) -> None:
-    config = plan.parts.model.config
+def _check_lengths(checks: LateChecks, requests: list[Request]) -> None:
+    config = checks.parts.model.config
     switch = None if compat.restarts_at_switch(config) else compat.long_rope_switch(config)
     if switch and any(one.prompt_len <= switch < one.prompt_len + one.max_new_tokens - 1 for one in requests):
         raise Unsupported("a request may reach the long-rope switch, which is served only for Phi")
-    plan.checks.check_up_to(max((one.prompt_len + one.max_new_tokens for one in requests), default=0))
+    checks.check_up_to(max((one.prompt_len + one.max_new_tokens for one in requests), default=0))
 
 
 def _batched(
-    tuned: TunedGenerate, plan: Plan, requests: list[Request], progress: bool | None, is_open_ended: bool = False
+    tuned: TunedGenerate,
+    checks: LateChecks,
+    requests: list[Request],
+    progress: bool | None,
+    is_open_ended: bool = False,
 ) -> list[Completion]:
     """Requests that were given no limit are expected to end long before the model's positions do."""
-    batcher = Batcher(tuned, plan)
+    batcher = Batcher(tuned, checks)
     for index, request in enumerate(requests):
         sequence = batcher.add(index, request)
         if not is_open_ended:
@@ -134,7 +154,8 @@ def _batched(
 def run_stock(model: Any, request: Request) -> Drawn:
     ids = torch.frombuffer(bytearray(request.prompt), dtype=torch.int32).long()[None].to(model.device)
     options = request.options | {"output_logits": request.params.logprobs, "return_dict_in_generate": True}
-    with _seeded(request.params.seed, model.device), _unrouted():
+    adapter = contextlib.nullcontext() if request.adapter is None else using_adapters(model, [request.adapter])
+    with _seeded(request.params.seed, model.device), _unrouted(), adapter:
         out = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
     drawn = Drawn(out.sequences[0, ids.shape[1] :].tolist(), [], [])
     for logits, token in zip(out.logits or (), drawn.tokens, strict=False):

@@ -24,6 +24,7 @@ from hotlap.layers.attention import Attention
 from hotlap.layers.base import Layer, pieces_of
 from hotlap.layers.decoder import DECODE_ROWS, FusedRunner, decode_shape
 from hotlap.layers.launch import Product
+from hotlap.models.mixed_adapters import with_mixed_adapters
 from hotlap.models.registry import read_model
 from hotlap.tuning.load import watching_load
 from hotlap.tuning.memo import Memo
@@ -36,7 +37,7 @@ CONTEXT = 640
 SMALLEST_LAYER = 6_000_000  # weights; below this the launches take a step's time, whatever the settings
 
 
-def fused_runner(model: Any, spec: CacheSpec) -> FusedRunner:
+def fused_runner(model: Any, spec: CacheSpec, mixed_adapters: list[str] | None = None) -> FusedRunner:
     """With the settings of any earlier search."""
     if model.device.type != ("cpu" if INTERPRETED else "cuda") or torch.version.hip:
         raise Unsupported("it needs an NVIDIA GPU")
@@ -50,6 +51,8 @@ def fused_runner(model: Any, spec: CacheSpec) -> FusedRunner:
             heads, kept = layer.heads, spec.layers[layer.layer]
             if (heads.kv_heads, heads.head_dim) * 2 != kept[:4] or (heads.window or 2**62) > (kept.window or 2**62):
                 raise Unsupported(f"layer {layer.layer} attends to other keys than its cache keeps")
+    if mixed_adapters is not None:
+        decoder = with_mixed_adapters(decoder, model, mixed_adapters)
     runner = FusedRunner(decoder, card)
     for rows, stored in _memo(runner, spec).read().items():
         if rows.isdecimal() and int(rows) >= 1 and isinstance(stored, dict):

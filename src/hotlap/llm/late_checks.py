@@ -1,6 +1,7 @@
 """Verifies runners after tuning: for a changed model, and for what only some calls do, at the first such call."""
 
 import contextlib
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 
 import torch
@@ -11,6 +12,7 @@ from hotlap.errors import Unsupported, describe
 from hotlap.hf import compat
 from hotlap.hf.trainers import unmarked
 from hotlap.llm.lengths import SHORT_PROMPT, Turn, longest_verified, turns_of
+from hotlap.llm.mixture_check import ReferenceRuns, has_near_ties, judge_mixture
 from hotlap.llm.parts import Parts
 from hotlap.llm.reference_run import DECODE, ReferenceRun
 
@@ -22,7 +24,9 @@ EVERY_STEP = slice(None)
 class LateChecks:
     """Each check raises `Unsupported` if it fails."""
 
-    def __init__(self, parts: Parts, runners: Runners, has_foreign_code: bool) -> None:
+    def __init__(self, parts: Parts, runners: Runners, has_foreign_code: bool, adapters: Sequence[str] = ()) -> None:
+        """With `adapters`, the runners mix them, and a sequence's `adapter` is a place among them."""
+        self.adapters = list(adapters)
         self.parts = parts
         self.runners = runners
         self.problems: dict[Hashable, str | None] = {}  # by the checks that have been made
@@ -34,6 +38,9 @@ class LateChecks:
     def check_changed_model(self) -> None:
         for batch in self.parts.verified_sizes:
             self._check("the changed model", SHORT_PROMPT, [row % SHORT_PROMPT for row in range(batch)])
+
+    def check_adapters(self) -> None:
+        self._check("a batch with mixed adapters", SHORT_PROMPT, [row % 5 for row in range(len(self.adapters))])
 
     def check_drafts(self, width: int) -> None:
         self._check("the step that checks drafts", SHORT_PROMPT, [0], steps=width + 1, as_drafts=True)
@@ -83,15 +90,12 @@ class LateChecks:
             length = switch + 1
         key = name, length, tuple(pads), steps
         if key not in self.problems:
-            compared = DECODE if as_drafts else EVERY_STEP
+            take = functools.partial(
+                ReferenceRun.take, parts.model, length, pads, steps, use_cache=use_cache, adapters=self.adapters
+            )
             with unless_out_of_memory(), unmarked(parts.model), inference(parts.model.device):
                 try:
-                    for seed in range(NUM_TRIES):
-                        run = parts.expected(ReferenceRun.take(parts.model, length, pads, steps, seed, use_cache))
-                        found = run.replay(parts, self.runners, compared, as_drafts)
-                        self.problems[key] = run.expectation(compared).check(found)[1]
-                        if self.problems[key] is None or run.reference is None:
-                            break
+                    self.problems[key] = self._problem(ReferenceRuns(parts, take), as_drafts)
                 except torch.OutOfMemoryError:
                     self.problems.pop(key, None)
                     raise
@@ -101,6 +105,17 @@ class LateChecks:
                     parts.executor.end_call(free_cache=True)
         if problem := self.problems[key]:
             raise Unsupported(f"{name} failed its verification ({problem})")
+
+    def _problem(self, runs: ReferenceRuns, as_drafts: bool) -> str | None:
+        compared = DECODE if as_drafts else EVERY_STEP
+        if has_near_ties(self.parts):
+            return judge_mixture(runs, self.runners, compared, as_drafts).problem
+        for seed in range(NUM_TRIES):
+            run = runs.expected(seed)
+            _, problem = run.expectation(compared).check(run.replay(self.parts, self.runners, compared, as_drafts))
+            if problem is None or run.reference is None:
+                break
+        return problem
 
 
 class ShortOfMemory(Unsupported):

@@ -8,7 +8,7 @@ from torch import nn
 
 from hotlap.errors import Unsupported
 from hotlap.hf import compat
-from hotlap.hf.trainers import autocasts_around, is_sharded, is_trainers_hook
+from hotlap.hf.trainers import autocasts_around, is_known_hook, is_sharded
 from hotlap.tuning.attach import is_replaced
 from hotlap.tuning.hooks import has_global_hooks, user_hook
 
@@ -62,7 +62,7 @@ def _of_the_layers(model: Any) -> Iterator[str]:
 
 
 def _of_a_layer(layer: nn.Module, is_root: bool) -> Iterator[str]:
-    if hook := user_hook(layer, unless=is_trainers_hook):
+    if hook := user_hook(layer, unless=is_known_hook):
         yield f"the forward hook {hook}: remove it to take the fast path"
     if "forward" in vars(layer) and not is_root:
         yield "a replaced forward, as happens with offloading: load the model onto one device, or delete that attribute"

@@ -18,6 +18,7 @@ from hotlap.hf.trainers import Marks, unmarked
 from hotlap.llm.backends import Eager, LanguageBackend
 from hotlap.llm.changes import changes, guard_of, needs_verifying, reasons_to_tune_again
 from hotlap.llm.late_checks import LateChecks, ShortOfMemory, unless_out_of_memory
+from hotlap.llm.mixed_adapters import mixed_checks
 from hotlap.llm.modes import check_autocast, training_problem
 from hotlap.llm.obstacles import check_loop, check_model
 from hotlap.llm.parts import Parts
@@ -44,6 +45,7 @@ class Plan:
         self.built = True  # whether they still are
         self.format = parts.model.dtype, parts.model.device
         self.marks: Marks | None = None  # as of the guard
+        self.mixed: LateChecks | str | None = None  # or why there are none
         self.was_touched = False  # between the last call and this one
         self.training_problems: dict[tuple[nn.Module, ...], str | None] = {}  # by the layers in that mode
         self.refusal: Refusal | None = None
@@ -97,13 +99,29 @@ class Plan:
         if problem := self.training_problems.get(marks.training):
             raise Unsupported(problem)
 
+    def mixing_adapters(self) -> LateChecks:
+        """The checks, and with them the runners, for rows that have different adapters."""
+        if self.mixed is None:
+            is_fused = self.backends[1].name == "fused"
+            try:
+                with unless_out_of_memory(), inference(self.format[1]):
+                    self.mixed = mixed_checks(self.parts, is_fused, bool(self.guard.code.foreign))
+            except ShortOfMemory:
+                raise
+            except Unsupported as reason:
+                self.mixed = str(reason)
+        if isinstance(self.mixed, str):
+            raise Unsupported(self.mixed)
+        return self.mixed
+
     @property
     def may_be_trained(self) -> bool:
         """Then the next step of training needs the cache's memory."""
         return self.was_touched or bool(self.marks and self.marks.are_there)
 
     def for_runners(self) -> contextlib.AbstractContextManager[object]:
-        if self.marks and self.marks.are_there and any(runner.wraps_forward for runner in self.runners):
+        runners = [*self.runners, *(self.mixed.runners if isinstance(self.mixed, LateChecks) else ())]
+        if self.marks and self.marks.are_there and any(runner.wraps_forward for runner in runners):
             return unmarked(self.parts.model)
         return contextlib.nullcontext()
 
@@ -131,6 +149,7 @@ class Plan:
         parts = self.parts
         self.built = False
         self.training_problems.clear()
+        self.mixed = None
         self.guard.let_go()
         parts.executor.drop_graphs()
         parts.executor.end_call(free_cache=True)

@@ -21,6 +21,7 @@ from hotlap.errors import Unsupported
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
 from hotlap.hf import compat
+from hotlap.hf.adapters import using_adapters
 from hotlap.hf.experts import with_experts_by
 from hotlap.hf.forward import Forward
 from hotlap.hf.options import Prompt
@@ -141,11 +142,26 @@ class ReferenceRun:
     tokens: torch.Tensor  # [batch, steps]
     logits: torch.Tensor  # [batch, steps, vocabulary]
     reference: torch.Tensor | None  # the same logits in higher precision
+    adapter_names: tuple[str, ...] = ()  # for each row, if they are mixed
 
     @classmethod
     def take(
-        cls, model: Any, length: int, pads: Sequence[int], steps: int, seed: int = 0, use_cache: bool = True
+        cls,
+        model: Any,
+        length: int,
+        pads: Sequence[int],
+        steps: int,
+        seed: int = 0,
+        use_cache: bool = True,
+        adapters: Sequence[str] = (),
     ) -> "ReferenceRun":
+        """The rows take the `adapters` in turn."""
+        if adapters:
+            choices = tuple(row % len(adapters) for row in range(len(pads)))
+            names = tuple(adapters[choice] for choice in choices)
+            with using_adapters(model, names):
+                run = cls.take(model, length, pads, steps, seed, use_cache)
+            return replace(run, prompt=replace(run.prompt, adapters=choices), adapter_names=names)
         inputs = random_prompt(model, length, pads, seed)
         options = {"return_dict_in_generate": True, "output_logits": True, "cache_implementation": None}
         out = _generate(model, inputs, steps, use_cache=use_cache, **options)
@@ -172,8 +188,9 @@ class ReferenceRun:
                     found.append(Forward(reader).span(inputs, start, pads, any(self.prompt.pads), cache, keep))
             return torch.cat(found, 1)
 
-        reference = None if self.reference is None else logits(self.reference.dtype)
-        return replace(self, logits=logits(None).float(), reference=reference)
+        with using_adapters(model, self.adapter_names) if self.adapter_names else contextlib.nullcontext():
+            reference = None if self.reference is None else logits(self.reference.dtype)
+            return replace(self, logits=logits(None).float(), reference=reference)
 
     def after(self, steps: int) -> "ReferenceRun":
         """The rest of this run, with its first tokens as part of the prompt."""

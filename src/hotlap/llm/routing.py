@@ -1,6 +1,7 @@
 """Stands in for a tuned model's `generate`, and sends each call down the fast path or to the stock code."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import threading
@@ -117,26 +118,33 @@ class TunedGenerate(Override):
         prompt = read_prompt(model, input_ids, prepared, arguments.get("attention_mask"), max_length)
         if len(input_ids) > 1 and max(parts.batch_sizes) == 1:
             raise Unsupported("it was not tuned for batches: see batch_sizes")
+        checks = plan.checks
+        if plan.marks and (names := plan.marks.adapter_names) is not None:
+            checks = plan.mixing_adapters()
+            if len(names) != len(input_ids) or not set(names) <= set(checks.adapters):
+                raise Unsupported("adapter_names does not name one of the model's adapters for each row")
+            prompt = dataclasses.replace(prompt, adapters=tuple(map(checks.adapters.index, names)))
+        runners = checks.runners
         if not parts.may_pad:
             prompt = prompt.with_padding_kept()
         wants_cache = config.return_dict_in_generate or compat.cache_in(arguments) is not None
         if parts.cache != "static" and (wants_cache or prompt.inputs.dim() != 2):
             raise Unsupported('the call uses a cache or embeddings, which needs tuning with cache="static"')
-        if prompt.inputs.dim() != 2 and not plan.runners.prefill.takes_embeds:
+        if prompt.inputs.dim() != 2 and not runners.prefill.takes_embeds:
             raise Unsupported("the model's per-layer embeddings need the tokens: pass input_ids")
         rope_switch = read_rope_switch(model, prompt)
         drafter = read_lookup(model, prompt, input_ids, config)
         if drafter and parts.cache != "static":
             raise Unsupported('the call asks for prompt lookup, which needs tuning with cache="static"')
-        if drafter and not plan.runners.decode.checks_drafts:
+        if drafter and not runners.decode.checks_drafts:
             drafter = None
             if NO_DRAFTS not in self.findings.notes:
                 self.findings.notes.append(NO_DRAFTS)
         if drafter:
-            plan.checks.check_drafts(1 + drafter.num_drafts)
+            checks.check_drafts(1 + drafter.num_drafts)
         if not config.use_cache:
-            plan.checks.check_without_cache()
-        plan.checks.check_up_to(prompt.end + prompt.new_tokens)
+            checks.check_without_cache()
+        checks.check_up_to(prompt.end + prompt.new_tokens)
         cache = compat.cache_in(prepared) if wants_cache else None
         observers = Observers(
             streamer=arguments.get("streamer"),
@@ -151,7 +159,7 @@ class TunedGenerate(Override):
                 observers.streamer.put(input_ids.cpu())
             rows, start, end = prompt.sequences(), prompt.start, prompt.end
             sampler = RectangleSampler(model, rows, input_ids, config, logits_processor, stopping_criteria, observers)
-            engine = parts.engine(plan.runners, sampler, drafter, lockstep=True, rope_switch=rope_switch)
+            engine = parts.engine(runners, sampler, drafter, lockstep=True, rope_switch=rope_switch)
             for row in rows:
                 row.keeps_cache = observers.cache
                 engine.add(row)

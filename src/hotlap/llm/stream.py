@@ -71,7 +71,7 @@ class Stream:
         self.plan = plan
         self.reader = reader
         self.finished_only = finished_only
-        self.batcher = None if isinstance(plan, str) else Batcher(tuned, plan, isolates_failures=True)
+        self.batcher = None if isinstance(plan, str) else Batcher(tuned, plan.checks, isolates_failures=True)
         self.ids = itertools.count()
         self.batched: dict[int, tuple[Sequence, Request]] = {}
         self.for_stock: OrderedDict[int, Request] = OrderedDict()
@@ -129,7 +129,8 @@ class Stream:
         cache = self.plan.parts.executor.cache
         epoch = cache.epoch
         try:
-            check_requests(self.model, self.plan, [request])
+            mixes = bool(self.batcher.checks.adapters)
+            self.batcher.go_on_with(check_requests(self.model, self.plan, [request], mixes))
         finally:
             if cache.epoch != epoch:  # A late check ran its own steps over the running requests' pages.
                 self.finished += self.batcher.engine.forget_cache()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hotlap.errors import Unsupported
 from hotlap.kernels.paged import Heads
 from hotlap.layers.attention import Attention
 from hotlap.layers.base import Layer
@@ -12,8 +13,11 @@ from hotlap.models import reader
 
 def read(model: Any) -> Decoder:
     body = model.transformer
+    positions = reader.embedding(body.wpe)
+    if positions.adapter or positions.replaced:
+        raise Unsupported("the table of positions has an adapter")
     return Decoder(
-        embedding=reader.embedding(body.wte)._replace(positions=reader.embedding(body.wpe).table),
+        embedding=reader.embedding(body.wte)._replace(positions=positions.table),
         ropes={},
         blocks=[_layers(index, block) for index, block in enumerate(body.h)],
         norm=reader.norm(body.ln_f),

@@ -11,7 +11,7 @@ from hotlap.errors import Unsupported
 from hotlap.guard.reach import Reach
 from hotlap.layers.quantized import QuantizedLinear
 from hotlap.layers.quantized_experts import QuantizedExperts
-from hotlap.models.lora import adapts_a_parameter, is_lora
+from hotlap.models.lora import adapts_a_parameter, base_of
 
 ACTIVATIONS: dict[type, str] = {
     nn.SiLU: "silu",
@@ -42,7 +42,7 @@ def check_modules(model: Any) -> None:
     check_class("the base model", model.base_model)
     modules = [("the text model", body), ("lm_head", model.get_output_embeddings())]
     for path, module in modules:
-        module = module.base_layer if is_lora(module) else module
+        module = base_of(module)
         if type(module) in (QuantizedLinear, QuantizedExperts):
             continue
         if adapts_a_parameter(module):

@@ -17,10 +17,11 @@ from hotlap.kernels.paged import Heads
 from hotlap.layers.attention import ONLY_ROPE
 from hotlap.layers.base import Layer
 from hotlap.layers.decoder import Decoder
+from hotlap.layers.dora import Dora
 from hotlap.layers.linear import Linear
 from hotlap.layers.quantized import QuantizedLinear
+from hotlap.models import lora
 from hotlap.models.known import ACTIVATIONS, text_model
-from hotlap.models.lora import active_adapter, is_lora
 
 FIXED_ROPES = ("default", "linear", "llama3", "yarn", "proportional")
 
@@ -40,9 +41,13 @@ def decoder(model: Any, read_layer: Callable[[int, Any], list[Layer]], **others:
 
 
 def embedding(module: Any) -> Embedding:
-    if not isinstance(module, nn.Embedding) or module.max_norm is not None:
-        raise Unsupported("an embedding is adapted or renormalised")
-    return Embedding(module.weight, getattr(module, "embed_scale", None))
+    base, name = lora.base_of(module), lora.active_name(module)
+    if not isinstance(base, nn.Embedding) or base.max_norm is not None:
+        raise Unsupported("an embedding was replaced, or is renormalised")
+    adapter = None if name is None else lora.low_rank(module, name)
+    return Embedding(
+        base.weight, getattr(base, "embed_scale", None), replaced=lora.trained_rows(module), adapter=adapter
+    )
 
 
 def ropes(module: Any) -> dict[str, Rope]:
@@ -71,7 +76,7 @@ def _long_rope(module: Any) -> Rope:
 
 
 def heads(attention: Any, **features: Any) -> Heads:
-    num_heads = attention.o_proj.in_features // attention.head_dim
+    num_heads = lora.base_of(attention.o_proj).in_features // attention.head_dim
     kv_heads = num_heads // attention.num_key_value_groups
     return Heads(num_heads, kv_heads, attention.head_dim, float(attention.scaling), **features)
 
@@ -91,13 +96,22 @@ def window(attention: Any) -> int | None:
 def linear(
     role: str, *modules: Any, scale: float = 1.0, activation: Activation = IDENTITY, gated: bool = False
 ) -> Linear:
-    projections = [_projection(module) for module in modules]
+    read = [_projection(module) for module in modules]
+    projections = [projection for projection, _ in read]
+    doras = [dora for _, dora in read if dora]
     if len({one.bias is None for one in projections}) > 1:
         raise Unsupported("only some of the projections that run together have a bias")
-    return Linear(role, projections, Epilogue(float(scale), activation, gated))
+    if any(one.scale is not None for one in projections):  # The kernels scale all of them or none.
+        projections = [one if one.scale is not None else one._replace(scale=_ones(one)) for one in projections]
+    replaced = [rows for module in modules if (rows := lora.trained_rows(module))]
+    if replaced and role != "head":
+        raise Unsupported("a projection has trainable tokens")
+    epilogue = Epilogue(float(scale), activation, gated)
+    return Linear(role, projections, epilogue, modules, doras, replaced=replaced[0] if replaced else None)
 
 
 def norm(module: Any) -> Norm:
+    module = lora.chosen_copy(module)
     if getattr(module, "weight", None) is None or not getattr(module, "with_scale", True):
         raise Unsupported("a norm has no weight")
     if type(module) is nn.LayerNorm:
@@ -119,12 +133,20 @@ def soft_cap(limit: float | None) -> Activation:
     return IDENTITY if limit is None else Activation("soft_cap", float(limit))
 
 
-def _projection(module: Any) -> Projection:
-    base, adapter = (module.base_layer, active_adapter(module)) if is_lora(module) else (module, None)
-    if type(base) is QuantizedLinear:
-        return Projection(base.codes, base.bias, adapter, base.scale)
-    if type(base) is nn.Linear:
-        return Projection(base.weight, base.bias, adapter)
-    if type(base) is Conv1D:
-        return Projection(base.weight.T, base.bias, adapter)
-    raise Unsupported(f"a projection was replaced by a {type(base).__name__}")
+def _projection(module: Any) -> tuple[Projection, Dora | None]:
+    base, name = lora.base_of(module), lora.active_name(module)
+    adapter = None if name is None else lora.low_rank(module, name)
+    magnitude = None if name is None else lora.magnitude(module, name)
+    if type(base) is QuantizedLinear and magnitude is None:
+        return Projection(base.codes, base.bias, adapter, base.scale), None
+    if type(base) not in (nn.Linear, Conv1D):
+        raise Unsupported(f"a projection{'' if magnitude is None else ' with DoRA'} is a {type(base).__name__}")
+    weight = base.weight.T if type(base) is Conv1D else base.weight
+    if adapter is None or magnitude is None:
+        return Projection(weight, base.bias, adapter), None
+    dora = Dora.of(weight, adapter, magnitude)
+    return dora.projection(base.bias), dora
+
+
+def _ones(projection: Projection) -> torch.Tensor:
+    return projection.weight.new_ones(len(projection.weight), dtype=torch.float32)
