@@ -30,6 +30,7 @@ PARTS = {
     "features": features.phi3,
     "sampling": features.sampling,
     "lora": features.lora,
+    "mixed-adapters": features.mixed_adapters,
     # On a CPU, with real weights.
     "cpu": real_weights.speed,
     "batching": real_weights.batching,

@@ -86,3 +86,25 @@ def lora() -> None:
     adapter = LoraConfig(r=16, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM")
     model = hotlap.tune(get_peft_model(hotlap.untune(model), adapter).eval(), batch_sizes=[1])
     speed("with an unmerged rank-16 LoRA", model, base=plain)
+
+
+def mixed_adapters(rows: int = 32, new_tokens: int = 256) -> None:
+    """Four adapters on all linear layers against one, through PEFT's own `generate`."""
+    from peft import LoraConfig, get_peft_model
+
+    def adapter() -> LoraConfig:
+        return LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+
+    names = ["a", "b", "c", "d"]
+    model = get_peft_model(load(LLAMA_1B), adapter(), names[0])
+    for name in names[1:]:
+        model.add_adapter(name, adapter())
+    hotlap.tune(model.eval(), batch_sizes=[rows])
+
+    def seconds(seed: int, **options: Any) -> float:
+        return clock(lambda: generate(model, 128, new_tokens, seed, rows, **options), model.device)
+
+    _, *rounds = ((seconds(seed), seconds(seed, adapter_names=names * (rows // 4))) for seed in range(4))
+    one, four = (rows * new_tokens / statistics.median(times) for times in zip(*rounds, strict=True))
+    found = hotlap.report(model).to_dict()
+    print(f"one adapter: {one:,.0f} tokens/s; four: {four:,.0f}, {four / one:.0%}; {found['calls']} {found['notes']}")

@@ -15,6 +15,9 @@ from triton.backends.compiler import GPUTarget
 from hotlap.engine.batch import InputBuffers
 from hotlap.engine.kv_cache import CacheSpec, KVCache, Paged
 from hotlap.kernels.gather import append_and_gather
+from hotlap.kernels.low_rank import LowRank
+from hotlap.kernels.mixed_low_rank import MixedLowRank, mixed_low_rank
+from hotlap.kernels.norm import Norm, normalize_qk
 from hotlap.kernels.sampling import sample
 from hotlap.kernels.settings import Card
 from hotlap.layers.attention import Attention
@@ -46,10 +49,14 @@ def compile_step(card, shape, batch, dtype, quantize=None):
         runner.logits(runner(InputBuffers(1, model.device).load([], one), cache)[:batch])
 
 
-def compile_others():
+def compile_others(card):
     logits, entries = torch.empty(2, 151936, device=META), torch.empty(2, 4, 1, 96, device=META, dtype=torch.half)
     sample(logits.bfloat16(), logits[:, :6], logits, logits.char())
     append_and_gather._init_fn(entries, entries, logits.long()[0], logits.long()[:, :256], 16)
+    x, norm = torch.empty(2, 4096, device=META, dtype=torch.half), Norm(torch.empty(1024, device=META), 1e-6)
+    normalize_qk(x, norm, norm, pdl=card.pdl)
+    adapter = LowRank(torch.empty(16, 4096, device=META), torch.empty(1024, 16, device=META), 1.0)
+    mixed_low_rank(x, MixedLowRank.of(logits.int()[0], [[adapter, None]], [1024, 512]), pdl=card.pdl)
 
 
 def compiled_by(function, *arguments):
@@ -68,7 +75,7 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard(card.capability))
     for job in sys.argv[4:]:
         if job == "others":
-            kernels = compiled_by(compile_others)
+            kernels = compiled_by(compile_others, card)
         else:
             shape, batch, dtype, *quantize = job.split(":")
             kernels = compiled_by(compile_step, card, shape, int(batch), getattr(torch, dtype), *quantize)

@@ -6,34 +6,40 @@ from pathlib import Path
 
 import pytest
 
+# Between them they have the largest tiles and heads.
+LARGEST = ["llama-3.1-8b:64:bfloat16", "gemma-4-26b-a4b:1:bfloat16", "gpt-oss-20b:1:bfloat16:fp8", "others"]
 JOBS = [
-    "phi-3-mini:1:bfloat16", "phi-3-mini:8:bfloat16", "llama-3.1-8b:1:float16", "llama-3.1-8b:64:bfloat16",
-    "qwen3-0.6b:32:float32", "qwen3-0.6b:1:float32:int8", "phi-3-mini:1:bfloat16:fp8", "others",
+    *LARGEST, "phi-3-mini:1:bfloat16", "phi-3-mini:8:bfloat16", "llama-3.1-8b:1:float16", "qwen3-0.6b:32:float32",
+    "qwen3-0.6b:1:float32:int8", "gpt-oss-20b:256:bfloat16", "gpt2:1:bfloat16",
 ]  # fmt: skip
+# Between them they have every option of the kernels that the real shapes lack.
+FEATURES = [f"tiny-{name}:1:float16" for name in ("gemma2", "gemma4-shared", "glm", "gpt_neox", "ministral3", "olmo2")]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "processors", "shared_memory"), [(80, 108, 163 * 1024), (86, 82, 99 * 1024), (90, 132, 227 * 1024)]
+    ("capability", "processors", "shared_memory", "jobs"),
+    [
+        (80, 108, 163 * 1024, LARGEST),
+        (86, 82, 99 * 1024, JOBS),
+        (89, 128, 99 * 1024, LARGEST),
+        (90, 132, 227 * 1024, JOBS + FEATURES),
+        (120, 170, 99 * 1024, LARGEST),
+    ],
 )
-def test_the_step_compiles_within_the_cards_shared_memory(capability, processors, shared_memory):
+def test_the_step_compiles_within_the_cards_shared_memory(capability, processors, shared_memory, jobs):
     card = map(str, (capability, processors, shared_memory))
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_for_card", *card, *JOBS],
+        [sys.executable, "-m", "tests.kernels.compile_for_card", *card, *jobs],
         env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=Path(__file__).parents[2], capture_output=True, text=True,
     )  # fmt: skip
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    alone = {"_embed", "_gate", "_sum_chunks", "_choose", "_gather"}
+    alone = {"_embed", "_activate", "_sum_chunks", "_choose", "_gather"}
     overlapping = {
-        "_gemv",
-        "_gemm",
-        "_rms_norm",
-        "_decode_attention",
-        "_store_varlen",
-        "_varlen_attention",
-        "_merge_varlen",
-    }
+        "_gemv", "_gemm", "_norm", "_norm_qk", "_decode_attention", "_store_varlen", "_varlen_attention",
+        "_merge_varlen", "_expert_gemm", "_route", "_sort_pairs", "_shrink_mixed", "_expand_mixed",
+    }  # fmt: skip
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
     assert {kernel["pdl"] for kernel in kernels if kernel["name"] not in alone} == {capability >= 90}

@@ -1,5 +1,6 @@
 """Real shapes with sharpened random weights, in half precision."""
 
+import functools
 import gc
 import random
 import threading
@@ -11,6 +12,7 @@ import torch
 import hotlap
 from hotlap.backends.capture import _side_stream, capture
 from hotlap.engine.mode import inference
+from hotlap.llm.mixture_check import ReferenceRuns, judge_mixture
 from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun
 from tests.models import calls, candidates, logits_of, prompts, sharpen, tiny, two_layers, winners
 
@@ -46,6 +48,8 @@ def shaped(name, dtype):
         ("llama-3.2-1b", torch.float16, None),
         ("qwen2.5-7b", torch.bfloat16, None),
         ("qwen3-0.6b", torch.bfloat16, None),
+        ("gemma-3-4b", torch.bfloat16, None),
+        ("gpt2", torch.bfloat16, None),
         ("phi-3-mini", torch.bfloat16, "int8"),
         ("llama-3.2-1b", torch.bfloat16, "fp8"),
     ],
@@ -53,7 +57,8 @@ def shaped(name, dtype):
 )
 def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize):
     model = shaped(name, dtype)
-    cases = [(1, [0], 24), (250, [0], 24), (2030, [0], 40), (300, [0, 299, 17, 150, 0], 24)]
+    longest = min(2030, model.config.max_position_embeddings - 50)
+    cases = [(1, [0], 24), (250, [0], 24), (longest, [0], 40), (300, [0, 299, 17, 150, 0], 24)]
     cases += [(90, range(0, 80, 2), 8), (150, range(140), 4)]
     with inference(model.device):
         runs = [ReferenceRun.take(model, length, list(pads), steps) for length, pads, steps in cases]
@@ -74,6 +79,22 @@ def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize
                 f"{name} {dtype} {stock.prompt.inputs.shape} {steps}: {error:.2%}, stock {expectation.stock_error:.2%}"
             )
             assert error <= 1.5 * expectation.stock_error < 1.5 * 0.03
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [("qwen3-30b-a3b", None), ("gemma-4-26b-a4b", None), ("gpt-oss-20b", None), ("gpt-oss-20b", "int8")],
+)
+def test_a_fused_mixture_is_as_close_to_float32_as_stock_is(name, quantize):
+    model = shaped(name, torch.bfloat16)
+    plan = hotlap.tune(model, strategy="fused", quantize=quantize).generate.plan
+    assert candidates(model)["fused"]["cuda_graph"] and winners(model) == ["fused", "fused"]
+    for length, pads in ((1100, [0]), (90, range(0, 60, 5)), (60, range(40))):
+        runs = ReferenceRuns(plan.parts, functools.partial(ReferenceRun.take, model, length, list(pads), 12))
+        with inference(model.device):
+            verdict = judge_mixture(runs, plan.runners, slice(None))
+            logits, again = (runs.stock(0).replay(plan.parts, plan.runners, slice(None)) for _ in range(2))
+        assert verdict.problem is None and torch.equal(logits, again)
 
 
 def test_a_second_tuning_searches_nothing_but_verifies(monkeypatch):
