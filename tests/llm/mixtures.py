@@ -36,6 +36,7 @@ def mixture(name, dtype=torch.float32, seed=0, **changes):
     model = sharpen(AutoModelForCausalLM.from_config(config, dtype=dtype)).eval()
     if name == "gemma4_text":  # Its attention has no scale: trained norms hold that.
         for layer in model.model.layers:
+            layer.layer_scalar.fill_(1.0)  # Less would let each layer amplify the rounding of those before it.
             if hasattr(layer.self_attn, "k_norm"):
                 layer.self_attn.k_norm.weight.data *= 1.5 / layer.self_attn.head_dim**0.5
     return model.to(DEVICE)

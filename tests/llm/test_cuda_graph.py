@@ -47,6 +47,7 @@ def captures(monkeypatch):
 
     def capture(step, share_with):
         with monkeypatch.context() as patch, NoWaits():
+            patch.setattr(torch.Tensor, "tolist", torch.Tensor.nonzero)  # On a CPU it dispatches nothing.
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
             step()
         return step

@@ -8,6 +8,7 @@ import torch
 
 import hotlap
 from hotlap.engine.mode import inference
+from hotlap.hf.experts import routed_share
 from hotlap.hf.forward import Forward
 from hotlap.hf.forward_runner import ForwardRunner
 from hotlap.llm.mixture_check import has_near_ties
@@ -75,6 +76,8 @@ def test_other_rounding_passes_and_planted_bugs_do_not(name, dtype, phase):
     examiner = Examiner(model)
     assert examiner.problem(examiner.runner(with_other_kernels(model)), phase) is None
     bugs = [bug for bug in BUGS if (name, bug) != ("gemma4_text", "not renormalised")]  # Its next norm undoes that.
+    if routed_share(model) < 1 / 4:  # In two layers, too few of these tokens meet any one expert.
+        bugs.remove("one expert zeroed")
     assert [bug for bug in bugs if not examiner.problem(examiner.runner(with_bug(model, bug)), phase)] == []
 
 
@@ -100,6 +103,11 @@ def test_a_bug_in_decoding_alone_is_caught(examiner):
 def test_one_token_may_have_other_experts_but_may_not_be_lost(examiner, factor, passes):
     runner = Skewed(examiner.parts, lambda span: span.end == span.sequence.prompt_len + 3, factor)
     assert (examiner.problem(runner, "decode") is None) == passes
+
+
+def test_a_bug_that_most_tokens_miss_is_caught(examiner):
+    runner = Skewed(examiner.parts, lambda span: span.end - span.sequence.prompt_len in (2, 4, 6), 1.05)
+    assert "upper quartile" in examiner.problem(runner, "decode")
 
 
 def test_one_prompt_may_be_off_as_a_whole(examiner):

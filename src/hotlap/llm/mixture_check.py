@@ -1,7 +1,7 @@
 """Verifies a mixture of experts in reduced precision, where rounding decides a router's near-ties.
 
-A token that gets other experts is far off. If it is in the prompt, all that follows it is a little off too. So a row
-is judged by its median token, and gets further prompts if it fails: chance differs among them, and a bug does not.
+A token that gets other experts is far off. If it is in the prompt, all that follows it is a little off too. So tokens
+are judged by their rank, and a failure brings further prompts: chance differs among them, and a bug does not.
 """
 
 import functools
@@ -14,7 +14,7 @@ from hotlap.hf.experts import experts_of
 from hotlap.llm.parts import Parts
 from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun
 from hotlap.tuning.reference import reference_dtype
-from hotlap.tuning.verify import Verdict, judge_by_median
+from hotlap.tuning.verify import TokenErrors, Verdict
 
 MOST_PROMPTS = 5
 PREFILL_TOKENS = 5  # Each costs one more prefill.
@@ -38,38 +38,45 @@ def judge_mixture(runs: ReferenceRuns, runners: Runners, steps: slice, as_drafts
     """`steps` is `PREFILL`, `DECODE` or both. They are judged apart, or one could outvote the other."""
     verdicts = []
     if steps != DECODE:
-        verdicts.append(_best_of_prompts(lambda seed: _prefilled(runs.stock(seed), runs.parts, runners)))
+        verdicts.append(_over_prompts(lambda seed: _prefilled(runs.stock(seed), runs.parts, runners)))
     if steps != PREFILL:
-        verdicts.append(_best_of_prompts(lambda seed: _decoded(runs.expected(seed), runs.parts, runners, as_drafts)))
+        verdicts.append(_over_prompts(lambda seed: _decoded(runs.expected(seed), runs.parts, runners, as_drafts)))
     return max(verdicts, key=_badness)
 
 
-def _prefilled(run: ReferenceRun, parts: Parts, runners: Runners) -> list[Verdict]:
+def _prefilled(run: ReferenceRun, parts: Parts, runners: Runners) -> list[TokenErrors]:
     """A prefill gives one token, so the prompt is read again with one more token each time."""
     count = min(PREFILL_TOKENS, run.tokens.shape[1])
     found = [run.after(step).replay(parts, runners, PREFILL) for step in range(count)]
-    return _judged(torch.cat(found, 1), run, slice(count))
+    return _errors_by_row(torch.cat(found, 1), run, slice(count))
 
 
-def _decoded(run: ReferenceRun, parts: Parts, runners: Runners, as_drafts: bool) -> list[Verdict]:
-    return _judged(run.replay(parts, runners, DECODE, as_drafts), run, DECODE)
+def _decoded(run: ReferenceRun, parts: Parts, runners: Runners, as_drafts: bool) -> list[TokenErrors]:
+    return _errors_by_row(run.replay(parts, runners, DECODE, as_drafts), run, DECODE)
 
 
-def _judged(found: torch.Tensor, run: ReferenceRun, steps: slice) -> list[Verdict]:
+def _errors_by_row(found: torch.Tensor, run: ReferenceRun, steps: slice) -> list[TokenErrors]:
     rows = zip(found, run.logits[:, steps], run.best_logits[:, steps], strict=True)
-    return [judge_by_median(*row) for row in rows]
+    return [TokenErrors.of(*row) for row in rows]
 
 
-def _best_of_prompts(rows_for: Callable[[int], list[Verdict]]) -> Verdict:
-    """Each row has to pass with one of the prompts. The worst row stands for all."""
-    best = rows_for(0)
-    for seed in range(1, MOST_PROMPTS):
-        if any(verdict.problem for verdict in best):
-            best = [min(pair, key=_badness) for pair in zip(best, rows_for(seed), strict=True)]
-    worst = max(best, key=_badness)
-    if worst.problem is None:
-        return worst
-    return worst._replace(problem=f"in row {best.index(worst)}, at best of {MOST_PROMPTS} prompts, {worst.problem}")
+def _over_prompts(rows_for: Callable[[int], list[TokenErrors]]) -> Verdict:
+    """Each row's median has to pass with one of the prompts, and the upper quartile over all of them."""
+    medians: list[list[Verdict]] = []  # by prompt and row
+    pooled = TokenErrors([], [])
+    for seed in range(MOST_PROMPTS):
+        rows = rows_for(seed)
+        medians.append([row.judge_median() for row in rows])
+        for row in rows:
+            pooled.found.extend(row.found)
+            pooled.stock.extend(row.stock)
+        best = [min(verdicts, key=_badness) for verdicts in zip(*medians, strict=True)]
+        worst, quartile = max(best, key=_badness), pooled.judge_quartile()
+        if not (worst.problem or quartile.problem):
+            return worst
+    if worst.problem:
+        return worst._replace(problem=f"in row {best.index(worst)}, at best of {MOST_PROMPTS} prompts, {worst.problem}")
+    return quartile._replace(problem=f"over {MOST_PROMPTS} prompts, {quartile.problem}")
 
 
 def _badness(verdict: Verdict) -> tuple[bool, float]:

@@ -14,6 +14,7 @@ STOCK_ERROR_FACTOR = 1.5
 MASK_VALUE = -9e3  # Models mask scores with anything from -1e4 down.
 TRUSTED_STOCK_ERROR = 0.03  # Above this the rule is a weaker proof, and the report says so.
 USELESS_STOCK_ERROR = 0.25  # Above this the rule would let a wrong candidate through.
+QUARTILE_FACTOR = 3.0  # Chance moves an upper quartile further than a median.
 WORST_TOKEN_ERROR = 0.75  # Other experts at a near-tie move a token by less. Zeros or another's logits move it by more.
 
 
@@ -60,17 +61,29 @@ class Expectation:
         return error, None
 
 
-def judge_by_median(found: torch.Tensor, stock: torch.Tensor, reference: torch.Tensor) -> Verdict:
-    """The rule for reduced precision, for a text's logits [tokens, vocabulary] of which a few may be far off."""
-    reference = _with_overflows(reference, stock)
-    errors = _token_errors(found, reference)
-    error = statistics.median_high(errors)
-    allowed = _allowed_beside(median_error(stock, reference))
-    if error > allowed:
-        return Verdict(error, allowed, f"the median token's error {error:.2g} is over the {allowed:.2g} allowed")
-    if (worst := max(errors)) > WORST_TOKEN_ERROR:
-        return Verdict(worst, WORST_TOKEN_ERROR, f"a token's error {worst:.2g} is over the {WORST_TOKEN_ERROR} allowed")
-    return Verdict(error, allowed, None)
+class TokenErrors(NamedTuple):
+    """For reduced precision, where a few tokens may be far off: each one's distance from the reference."""
+
+    found: list[float]
+    stock: list[float]
+
+    @classmethod
+    def of(cls, found: torch.Tensor, stock: torch.Tensor, reference: torch.Tensor) -> "TokenErrors":
+        """From logits [tokens, vocabulary]."""
+        reference = _with_overflows(reference, stock)
+        return cls(_token_errors(found, reference), _token_errors(stock, reference))
+
+    def judge_median(self) -> Verdict:
+        error = statistics.median_high(self.found)
+        allowed = _allowed_beside(statistics.median_high(self.stock))
+        if error <= allowed and max(self.found) > WORST_TOKEN_ERROR:
+            return _verdict("a token's", max(self.found), WORST_TOKEN_ERROR)
+        return _verdict("the median token's", error, allowed)
+
+    def judge_quartile(self) -> Verdict:
+        """It shows a bug that most tokens miss, such as one in a single expert."""
+        error, stock_error = (sorted(errors)[len(errors) * 3 // 4] for errors in self)
+        return _verdict("the upper quartile's", error, max(QUARTILE_FACTOR * stock_error, FULL_PRECISION_ERROR))
 
 
 def median_error(found: torch.Tensor, reference: torch.Tensor) -> float:
@@ -79,6 +92,11 @@ def median_error(found: torch.Tensor, reference: torch.Tensor) -> float:
 
 def _token_errors(found: torch.Tensor, reference: torch.Tensor) -> list[float]:
     return [relative_error([got], [want]) for got, want in zip(found, reference, strict=True)]
+
+
+def _verdict(whose: str, error: float, allowed: float) -> Verdict:
+    problem = f"{whose} error {error:.2g} is over the {allowed:.2g} allowed"
+    return Verdict(error, allowed, problem if error > allowed else None)
 
 
 def _allowed_beside(stock_error: float) -> float:
