@@ -1,5 +1,6 @@
 """The rule for mixtures of experts in reduced precision, and their reference."""
 
+import contextlib
 import copy
 from itertools import accumulate
 
@@ -8,9 +9,12 @@ import torch
 
 import hotlap
 from hotlap.engine.mode import inference
+from hotlap.engine.runner import Runners
+from hotlap.errors import Unsupported
 from hotlap.hf.experts import routed_share
 from hotlap.hf.forward import Forward
 from hotlap.hf.forward_runner import ForwardRunner
+from hotlap.llm.late_checks import LateChecks
 from hotlap.llm.mixture_check import has_near_ties
 from hotlap.llm.parts import Parts
 from hotlap.llm.reference_run import ReferenceRun
@@ -119,6 +123,18 @@ def test_one_prompt_may_be_off_as_a_whole(examiner):
         return hit[-1]
 
     assert examiner.problem(Skewed(examiner.parts, is_first, 1.1), "decode") is None and any(hit)
+
+
+@pytest.mark.parametrize(
+    ("past_the_prompt", "passes"),
+    [({3}, True), ({0}, False), ({1, 2, 3, 4, 5}, False)],
+    ids=["tie", "prefill", "decode"],
+)
+def test_late_checks_follow_the_same_rule(examiner, past_the_prompt, passes):
+    runner = Skewed(examiner.parts, lambda span: span.end - span.sequence.prompt_len in past_the_prompt, 1.2)
+    checks = LateChecks(examiner.parts, Runners(runner, runner), has_foreign_code=False)
+    with contextlib.nullcontext() if passes else pytest.raises(Unsupported, match="median token"):
+        checks.check_changed_model()
 
 
 def test_a_dense_model_keeps_the_stricter_rule():
