@@ -21,7 +21,7 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(params=["waits", "runs ahead"])
+@pytest.fixture(params=[pytest.param("waits", marks=pytest.mark.slow), "runs ahead"])
 def model(request, monkeypatch):
     monkeypatch.setattr("hotlap.engine.engine.RUNS_AHEAD_ON", (DEVICE,) if request.param == "runs ahead" else ())
     return hotlap.tune(tiny(), backends=["eager"])

@@ -151,9 +151,12 @@ def _batched(
     return [completions[index] for index in range(len(requests))]
 
 
-def run_stock(model: Any, request: Request) -> Drawn:
+def run_stock(model: Any, request: Request, stops_after: Callable[[int], bool] | None = None) -> Drawn:
+    """`stops_after` sees each token as it is drawn."""
     ids = torch.frombuffer(bytearray(request.prompt), dtype=torch.int32).long()[None].to(model.device)
     options = request.options | {"output_logits": request.params.logprobs, "return_dict_in_generate": True}
+    if stops_after:
+        options["stopping_criteria"] = [lambda ids, *_, **__: ids.new_full([1], stops_after(int(ids[0, -1]))).bool()]
     adapter = contextlib.nullcontext() if request.adapter is None else using_adapters(model, [request.adapter])
     with _seeded(request.params.seed, model.device), _unrouted(), adapter:
         out = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -115,11 +115,17 @@ class Stream:
             self.batcher.scheduler.cancel(sequence)
             self.batcher.sampler.pop(sequence)
 
-    def step(self) -> list[Progress]:
-        """One step of the engine, and then the whole of one request that needs the stock code, if there is any."""
+    def step(self, report: Callable[[list[Progress]], None] | None = None) -> list[Progress]:
+        """One step of the engine, and then the whole of one request that needs the stock code, if there is any.
+
+        Since that takes long, `report` is given the progress meanwhile, which is then not returned. It may `cancel`.
+        """
         progress = self._step_engine(self.batcher) if self.batcher and self.batched else []
+        if self.for_stock and report:
+            report(progress)
+            progress = []
         if self.for_stock:
-            progress.append(self._run_stock(*self.for_stock.popitem(last=False)))
+            progress += self._run_stock(*next(iter(self.for_stock.items())), report)
         return progress
 
     def _checked_batcher(self, request: Request) -> Batcher:
@@ -152,7 +158,8 @@ class Stream:
         for sequence, error in [*endings, *scheduler.failures]:
             if entry := self.batched.pop(sequence.index, None):
                 reason = None if error else finish_reason(entry[1], sequence.tokens[-1])
-                progress.append(Progress(sequence.index, *sampler.pop(sequence), reason, error and describe(error)))
+                problem = describe(error) if error else None
+                progress.append(Progress(sequence.index, *sampler.pop(sequence), reason, problem))
         self.finished.clear()
         scheduler.failures.clear()
         if not self.finished_only:
@@ -161,12 +168,25 @@ class Stream:
             self._measure_room()
         return progress
 
-    def _run_stock(self, index: int, request: Request) -> Progress:
+    def _run_stock(
+        self, index: int, request: Request, report: Callable[[list[Progress]], None] | None
+    ) -> list[Progress]:
+        # The stock code hands over the logits only at the end.
+        reports_tokens = report is not None and not (self.finished_only or request.params.logprobs)
+
+        def stops_after(token: int) -> bool:
+            if report:
+                report([Progress(index, [token], [], [])] if reports_tokens else [])
+            return index not in self.for_stock
+
         try:
-            drawn = run_stock(self.model, request)
+            drawn = run_stock(self.model, request, stops_after)
         except Exception as error:  # A model's own code may raise anything.
-            return Progress(index, *Drawn([], [], []), error=describe(error))
-        return Progress(index, *drawn, finish_reason(request, drawn.tokens[-1]))
+            last = Progress(index, [], [], [], error=describe(error))
+        else:
+            unreported = Drawn([], [], []) if reports_tokens else drawn
+            last = Progress(index, *unreported, finish_reason(request, drawn.tokens[-1]))
+        return [last] if self.for_stock.pop(index, None) else []
 
     def _measure_room(self) -> None:
         """Others' use of the memory changes over a stream's life. Measuring here also keeps `read` off the device."""
