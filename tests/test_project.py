@@ -12,8 +12,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A part may import only those after it.
 ORDER = [
-    "cli", "scripts", "bench", "api", "llm", "hf", "models", "layers", "engine", "modules", "tuning", "guard",
-    "backends", "graphs", "kernels", "gpus",
+    "cli", "scripts", "serve", "bench", "api", "llm", "hf", "models", "layers", "engine", "modules", "tuning",
+    "guard", "backends", "graphs", "kernels", "gpus",
 ]  # fmt: skip
 APART = ("kernels", "gpus")
 SHARED = {"errors", "files", "torch_compat"}

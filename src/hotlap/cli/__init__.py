@@ -9,6 +9,7 @@ from hotlap.cli.benchmark import benchmark, benchmark_all
 from hotlap.cli.grab import grab
 from hotlap.cli.jobs import cancel, jobs, logs, wait
 from hotlap.cli.script import inspect, run
+from hotlap.cli.serve import serve
 from hotlap.cli.status import status
 from hotlap.cli.tune import tune
 from hotlap.errors import HotlapError
@@ -48,6 +49,7 @@ def _hotlap(
 _OPTIONS_FIRST = {"allow_interspersed_args": False}  # What follows belongs to the script or the command.
 
 app.command("tune", short_help="Tune a language model, and show the report.")(tune)
+app.command("serve", short_help="Serve a language model with OpenAI's API.")(serve)
 app.command("benchmark")(benchmark)
 app.command("benchmark-all", short_help="Compare hotlap with stock transformers.")(benchmark_all)
 app.command("run", short_help="Run a script unchanged, and tune its models.", context_settings=_OPTIONS_FIRST)(run)

@@ -1,0 +1,1 @@
+"""Uses a tuned model without code: files of prompts, and the HTTP server."""

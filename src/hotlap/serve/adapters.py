@@ -1,0 +1,44 @@
+"""The adapters that are served under names of their own."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hotlap.errors import HotlapError, describe
+
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")  # PEFT makes module names of them.
+
+
+def parse_adapters(texts: list[str], model_name: str) -> dict[str, Path]:
+    """Each is NAME=FOLDER, or a folder, which gives its own name."""
+    adapters: dict[str, Path] = {}
+    for text in texts:
+        name, has_name, location = text.partition("=")
+        folder = Path(location if has_name else text).expanduser()
+        name = name if has_name else _NOT_IN_A_NAME.sub("-", folder.resolve().name)
+        if not name or _NOT_IN_A_NAME.search(name):
+            raise HotlapError(f'--adapter "{text}": expected NAME=FOLDER, with a name of letters, digits, - and _')
+        if name in (*adapters, model_name, "__base__"):
+            raise HotlapError(f'--adapter "{text}": the name {name} is taken, so give another as NAME=FOLDER')
+        if not (folder / "adapter_config.json").is_file():
+            raise HotlapError(f'--adapter "{text}": give a folder that has an adapter_config.json')
+        adapters[name] = folder
+    if adapters and not find_spec("peft"):
+        raise HotlapError("--adapter needs PEFT: pip install peft")
+    return adapters
+
+
+def with_adapters(model: Any, adapters: dict[str, Path]) -> Any:
+    for index, (name, folder) in enumerate(adapters.items()):
+        from peft import PeftModel
+
+        try:
+            if index == 0:
+                model = PeftModel.from_pretrained(model, folder, name, torch_device=str(model.device))
+            else:
+                model.load_adapter(folder, name, torch_device=str(model.device))
+        except Exception as error:
+            message = f'--adapter "{folder}" did not load ({describe(error)}): give an adapter for this model'
+            raise HotlapError(message) from None
+    return model.eval()
