@@ -55,6 +55,7 @@ def test_requests_that_join_at_any_step_get_stocks_tokens(model, finished_only):
     assert (last[1].logprobs, last[1].finish_reason, calls(model)) == ([], "length", (3, 0))
 
 
+@pytest.mark.slow
 def test_cancelled_requests_leave_nothing_behind_and_change_no_other(model):
     rng = random.Random(0)
     progress, kept = [], {}

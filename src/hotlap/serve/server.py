@@ -1,6 +1,7 @@
 """Runs the event loop and the engine's thread, and ends them in order."""
 
 import asyncio
+import logging
 import socket
 from collections.abc import Callable
 
@@ -31,6 +32,7 @@ class Server:
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         self.http = uvicorn.Server(config)
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
 
     def run(self, listener: socket.socket, on_ready: Callable[[], None]) -> None:
         """Until `stop`, or in the main thread until SIGTERM or SIGINT. Running requests then finish."""
@@ -49,3 +51,8 @@ class Server:
     def _fail(self) -> None:
         self.routes.fail_all()
         self.stop()
+
+
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """uvicorn logs a traceback for each request that a forced exit cuts short."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
