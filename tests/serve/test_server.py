@@ -393,7 +393,6 @@ def test_a_broken_engine_answers_503_and_ends_the_server(monkeypatch):
     assert isinstance(api.errors[0], hotlap.HotlapError)
 
 
-@pytest.mark.xfail(strict=True, reason="a request cannot name its adapter yet")
 @pytest.mark.slow
 def test_adapters_are_model_names(tmp_path, stock):
     expected = {"tiny": stock_text(stock, "ab", 16)}
@@ -406,7 +405,15 @@ def test_adapters_are_model_names(tmp_path, stock):
     adapters = parse_adapters([f"first={tmp_path / 'first'}", str(tmp_path / "second")], "tiny")
     model = tuned(with_adapters(small(), adapters))
     with serving(model, tuple(adapters)) as api, ThreadPoolExecutor() as pool:
+        assert api.server.worker.stream.plan.mixed is not None  # CUDA graphs could no longer be captured.
         names = [one.id for one in api.client.models.list()]
         answers = pool.map(lambda name: api.client.completions.create(model=name, prompt="ab", temperature=0), names)
         assert {answer.model: answer.choices[0].text for answer in answers} == expected
     assert len(set(expected.values())) == 3 and calls(model) == (3, 0)
+
+
+@pytest.mark.slow
+def test_an_adapter_that_requests_cannot_choose_is_refused_at_the_start():
+    model = tuned(get_peft_model(small(), LoraConfig(r=4, use_dora=True), "dora").eval())
+    with pytest.raises(hotlap.HotlapError, match="not plain LoRA"), serving(model, ("dora",)):
+        pass

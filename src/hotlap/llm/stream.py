@@ -59,6 +59,19 @@ def open_stream(
         yield Stream(model, tuned, plan, reader, finished_only)
 
 
+def prepare_adapters(model: Any, names: list[str]) -> None:
+    """Refuse an adapter that no request could choose. Build and capture now what mixing them needs."""
+    with open_stream(model, None, {}) as stream:
+        for name in names:
+            stream.read({"input_ids": [0], "max_new_tokens": 1, "adapter": name})
+        if isinstance(stream.plan, Plan):
+            parts = stream.plan.parts
+            with contextlib.suppress(Unsupported):  # Each request is then counted as a fallback, with this reason.
+                prefill, decode = stream.plan.mixing_adapters().runners
+                parts.executor.capture_ahead(decode, decode.decode_buckets(parts.policy.max_rows))
+                parts.executor.capture_ahead(prefill, prefill.prefill_buckets())
+
+
 class Stream:
     """It belongs to the thread that opened it. Only `read` may be called from another."""
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 import uvicorn
 
 from hotlap.errors import HotlapError
+from hotlap.hf.adapters import NO_ADAPTER
+from hotlap.llm.stream import prepare_adapters
 from hotlap.serve.gate import Gate
 from hotlap.serve.routes import Routes
 from hotlap.serve.translate import Served
@@ -20,6 +22,8 @@ class Server:
     """Tune the model first: CUDA graphs are not captured beside the server's threads."""
 
     def __init__(self, served: Served, gate: Gate) -> None:
+        if served.adapters:
+            prepare_adapters(served.model, [NO_ADAPTER, *served.adapters])
         self.worker = Worker(served, self._fail)
         self.routes = Routes(served, self.worker, gate)
         config = uvicorn.Config(

@@ -7,11 +7,11 @@ import torch
 from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 
 from hotlap.errors import HotlapError
+from hotlap.hf.adapters import NO_ADAPTER
 from hotlap.hf.requests import Request
 from hotlap.llm.stream import Stream
 from hotlap.serve.protocol import ApiError, Body, ChatBody, Message
 
-NO_ADAPTER = "__base__"
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 # For what neither the request nor the checkpoint sets. transformers alone would keep only the top 50.
 UNFILTERED = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
