@@ -64,7 +64,7 @@ def test_answers_that_part_get_their_cause(hotlap, folder, monkeypatch, words, c
     answers = iter([Answer([1, 2, 3], "a b c", 1), Answer([1, 2, 4], "a b d", 1)])
     monkeypatch.setattr(Question, "ask", lambda *_: next(answers))
     code, out, _ = hotlap("tune", "--model_id", folder, *words, *SMALL)
-    assert code == 0 and "part after 2 tokens" in out and cause in out.splitlines()[-1]
+    assert code == 0 and "part after 2 tokens" in out and cause in out.split("part after")[1].splitlines()[0]
 
 
 def test_a_quantised_row_has_the_change_in_the_logits_and_the_limit_of_its_own_bytes(hotlap, folder, monkeypatch):

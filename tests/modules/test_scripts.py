@@ -189,7 +189,7 @@ def test_the_quick_examples(example, tmp_path):
     )
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith(": True\n") and "1 tuned, 0 through" in done.stdout
+    assert done.stdout.endswith(": True\n") and "1 through hotlap, 0 through" in done.stdout
     assert any(
         line.split()[:2] in (["onnxruntime", "won"], ["onnxruntime", "passed"]) for line in done.stdout.splitlines()
     )

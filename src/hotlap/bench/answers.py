@@ -1,6 +1,8 @@
 """Puts one prompt to a model, to compare its answers before and after tuning."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +12,14 @@ from rich.text import Text
 from hotlap.errors import HotlapError
 from hotlap.hf.compat import positions_of
 from hotlap.llm.reference_run import GREEDY
+from hotlap.tuning.attach import this_thread
+from hotlap.tuning.load import watching_load
 from hotlap.tuning.timing import clock
+from hotlap.tuning.verdict import Turns
+
+TURNS = 7  # Of two equally fast calls, a given one wins all of them once in 128 times.
+TURN_SECONDS = 1.0  # for a stock call, unless that leaves fewer tokens than the fewest
+FEWEST_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -44,24 +53,54 @@ class Question:
         self.new_tokens = min(new_tokens, positions - len(self.ids))
 
     def ask(self, model: Any) -> Answer:
-        ids, outputs = torch.tensor([self.ids], device=model.device), []
-        options = GREEDY | {"attention_mask": torch.ones_like(ids), "pad_token_id": 0, "return_dict_in_generate": False}
-        model.generate(input_ids=ids, max_new_tokens=min(2, self.new_tokens), **options)  # a warm-up
-        options["max_new_tokens"] = self.new_tokens
-        seconds = clock(lambda: outputs.append(model.generate(input_ids=ids, **options)), model.device)
-        tokens = outputs[0][0, len(self.ids) :].tolist()
+        self._generate(model, min(2, self.new_tokens))  # a warm-up
+        tokens, seconds = self._generate(model, self.new_tokens)
         if self.tokenizer is None:
             return Answer(tokens, " ".join(map(str, tokens)), seconds)
         return Answer(tokens, self.tokenizer.decode(tokens, skip_special_tokens=True), seconds)
 
+    def take_turns(self, model: Any, original: Answer, tuned: Answer) -> Turns:
+        """Time a tuned model against its stock code, on the start of the two answers."""
+        affordable = int(TURN_SECONDS * len(original.tokens) / original.seconds)
+        count = min(len(original.tokens), len(tuned.tokens), max(FEWEST_TOKENS, affordable))
+
+        def seconds(stock: bool) -> float:
+            with _unrouted() if stock else contextlib.nullcontext():
+                return self._generate(model, count)[1]
+
+        speedups = []
+        with watching_load(model.device) as load:
+            for turn in range(TURNS):
+                order = (True, False) if turn % 2 else (False, True)  # A drift in the load then favours neither.
+                times = {stock: seconds(stock) for stock in order}
+                speedups.append(times[True] / times[False])
+        return Turns(tuple(speedups), count, load.was_busy)
+
+    def _generate(self, model: Any, new_tokens: int) -> tuple[list[int], float]:
+        ids = torch.tensor([self.ids], device=model.device)
+        options = GREEDY | {"attention_mask": torch.ones_like(ids), "pad_token_id": 0, "return_dict_in_generate": False}
+        options["max_new_tokens"] = new_tokens
+        outputs = []
+        seconds = clock(lambda: outputs.append(model.generate(input_ids=ids, **options)), model.device)
+        return outputs[0][0, len(self.ids) :].tolist(), seconds
+
+
+@contextlib.contextmanager
+def _unrouted() -> Iterator[None]:
+    """Calls run the stock code, and do not count as fallbacks."""
+    this_thread.tuning = True
+    try:
+        yield
+    finally:
+        this_thread.tuning = False
+
 
 def side_by_side(original: Answer, tuned: Answer, quantize: str | None = None) -> Text:
     text = Text()
-    speeds = [len(answer.tokens) / answer.seconds for answer in (original, tuned)]
-    for name, answer, speed in zip(("Original", "Tuned"), (original, tuned), speeds, strict=True):
-        text.append(f"\n{name} model, {speed:.1f} tokens/s:\n", "bold")
+    for name, answer in (("Original model", original), ("With hotlap", tuned)):
+        text.append(f"\n{name}:\n", "bold")
         text.append(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", answer.text) + "\n")
-    text.append(f"\nSpeed-up on this prompt: {speeds[1] / speeds[0]:.2f}x. ", "bold")
+    text.append("\n")
     if original.tokens == tuned.tokens:
         return text.append("The answers are the same.")
     same = next(i for i, (a, b) in enumerate(zip([*original.tokens, -1], [*tuned.tokens, -2], strict=False)) if a != b)

@@ -64,6 +64,7 @@ def tune(
         from hotlap.bench.loading import load_model, load_tokenizer
         from hotlap.tuning.saved import Archive
         from hotlap.tuning.tables import report_tables
+        from hotlap.tuning.verdict import verdict
 
         if load:
             Archive.read(load)  # A bad file should not wait for the model.
@@ -81,8 +82,11 @@ def tune(
         if save:
             api.save(model, save)
         tuned = question.ask(model)
+        turns = question.take_turns(model, original, tuned)
         if report:
             write_atomically(report, api.report(model).to_json().encode())
         found = api.report(model).to_dict()
         options.show(report_tables(found))
         options.show(side_by_side(original, tuned, found["quantization"] and found["quantization"]["format"]))
+        print()
+        options.show(verdict(found, turns))

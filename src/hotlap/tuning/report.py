@@ -11,6 +11,7 @@ from typing import Any, Literal
 from hotlap.errors import Unsupported, describe
 from hotlap.graphs.graph import Graph
 from hotlap.tuning.tables import as_text, report_tables
+from hotlap.tuning.verdict import verdict
 
 log = logging.getLogger("hotlap")
 
@@ -136,7 +137,7 @@ class Findings:
 
 
 class Report:
-    """Graphs, candidates, errors, timings and winners. `str()` gives tables, and `to_dict()` gives JSON data."""
+    """Graphs, candidates, errors, timings and winners. `str()` gives a verdict and tables, and `to_dict()` JSON data."""
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
@@ -162,6 +163,7 @@ class Report:
         return json.dumps(self.to_dict(), indent=2)
 
     def __str__(self) -> str:
-        return as_text(report_tables(self.to_dict()))
+        data = self.to_dict()
+        return f"{as_text(verdict(data))}\n\n{as_text(report_tables(data))}"
 
     __repr__ = __str__

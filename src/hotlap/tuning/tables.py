@@ -70,18 +70,18 @@ def as_text(renderable: RenderableType) -> str:
 
 
 def report_tables(report: dict[str, Any]) -> Group:
-    title = f"{report['target']}, tuned in {report['tuning_seconds']:.1f} s"
+    title = f"{report['target']}, searched in {report['tuning_seconds']:.1f} s"
     if report["load_seconds"] is not None:
         title += f", loaded in {report['load_seconds']:.1f} s"
     parts: list[RenderableType] = [Text(f"{title}\n", "bold")]
     for graph in report["graphs"]:
         parts += _graph_tables(graph)
     parts += [_candidates(graph) for graph in report["graphs"]]
-    lines = [_verdict(graph) for graph in report["graphs"]]
+    lines = [_winner(graph) for graph in report["graphs"]]
     if found := report.get("quantization"):
         lines.append(_QUANTIZATION.format(**found))
     lines += [f"Note: {note}" for note in report["notes"]]
-    lines.append("Calls since tuning: {tuned} tuned, {fallback} through the original code".format(**report["calls"]))
+    lines.append("Calls so far: {tuned} through hotlap, {fallback} through the original code".format(**report["calls"]))
     lines += [f"  {count} x {reason}" for reason, count in report["fallback_reasons"].items()]
     if found := report.get("prompt_lookup"):
         lines.append("Prompt lookup: {accepted} of {drafted} drafts were right, in {steps} steps".format(**found))
@@ -127,7 +127,7 @@ def _candidates(graph: dict[str, Any]) -> Table:
     return table(f"{graph['name']}: candidates", headers, rows)
 
 
-def _verdict(graph: dict[str, Any]) -> str:
+def _winner(graph: dict[str, Any]) -> str:
     if graph["winner"] is None:
         return f"{graph['name']}: no candidate passed"
     parts = [f"{graph['name']}: {graph['winner']} wins"]
