@@ -33,8 +33,8 @@ class Task:
     def rows(self, error: str | None = None) -> list[Row]:
         return [Row.of(self.spec, one, lengths, error=error) for one in self.scenarios for lengths in one.lengths]
 
-    def command(self, folder: Path) -> list[str]:
-        (folder / "task.json").write_text(json.dumps(asdict(self)))
+    def command(self, folder: Path, own_gpu: bool) -> list[str]:
+        (folder / "task.json").write_text(json.dumps(asdict(self) | {"own_gpu": own_gpu}))
         # -P keeps a user's files in the current folder from standing in for modules.
         return [sys.executable, "-P", "-m", "hotlap.bench.worker", str(folder)]
 

@@ -187,10 +187,11 @@ def benchmark_all(
     Example: hotlap benchmark-all --model_id distilbert/distilgpt2 --sequence_lengths "16,32" --output report.html
     """
     from hotlap.bench.check import checked
+    from hotlap.bench.executors import Local, OnSlurm
     from hotlap.bench.session import quiet_imports
     from hotlap.bench.storage import Output
     from hotlap.bench.summary import summary
-    from hotlap.bench.sweep import Local, OnSlurm, sweep
+    from hotlap.bench.sweep import sweep
     from hotlap.bench.worker import Task
 
     _check_apart(output, prompts)

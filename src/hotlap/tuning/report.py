@@ -137,7 +137,7 @@ class Findings:
 
 
 class Report:
-    """Graphs, candidates, errors, timings and winners. `str()` gives a verdict and tables, and `to_dict()` JSON data."""
+    """What tuning found. `str()` gives a verdict and tables, and `to_dict()` gives JSON data."""
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
