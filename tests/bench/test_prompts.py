@@ -2,7 +2,7 @@ import csv
 import io
 import json
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from hotlap import HotlapError
 from hotlap.bench import loading
+from hotlap.bench.json_array import array_items
 from hotlap.bench.prompts import parse_prompts, read_prompts
 from hotlap.bench.spec import ModelSpec
 from tests.bench.conftest import SMALL, add_tokenizer
@@ -186,3 +187,22 @@ def test_the_results_do_not_replace_the_prompts(hotlap, folder):
     for command in ("benchmark", "benchmark-all"):
         code, _, err = hotlap(command, "--model_id", folder, "--prompts=p.csv", "--output=./p.csv", *SMALL)
         assert code == 1 and "is the file of --prompts" in err
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(JSON_VALUES, max_size=5), st.integers(1, 40), st.sampled_from([None, 1]))
+def test_an_array_is_read_the_same_wherever_its_chunks_end(items, chunk, indent):
+    with patch("hotlap.bench.json_array.CHUNK", chunk):
+        assert list(array_items(io.StringIO(json.dumps(items, indent=indent)))) == items
+
+
+def test_a_fault_far_into_an_array_has_its_line():
+    with pytest.raises(HotlapError, match="line 50002 is not valid JSON"):
+        parse_prompts(b"[\n" + b'"a",\n' * 50_000 + b'"b" "c"]', ".json")

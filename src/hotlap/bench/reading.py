@@ -1,17 +1,27 @@
 """Reads a user's file as text, and text as a table. An error gives the cause, and its caller names the file."""
 
+import contextlib
 import csv
+import functools
 import io
+import itertools
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from hotlap.bench.limits import MOST_FILE_BYTES, MOST_LINES
 from hotlap.errors import HotlapError
 
 DELIMITERS = ",;\t"
 _NO_DELIMITER = "\x1f"
+_NOT_UNICODE = "it is not Unicode text: save it as UTF-8"
+_NOT_TEXT = "it is not text: save it as UTF-8"
+
+
+class _UnpairedQuotes(HotlapError):
+    pass
 
 
 def read_bytes(path: Path) -> bytes:
@@ -29,59 +39,112 @@ def decode(data: bytes) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeError:
-        raise HotlapError("it is not Unicode text: save it as UTF-8") from None
+        raise HotlapError(_NOT_UNICODE) from None
     if "\0" in text:
-        raise HotlapError("it is not text: save it as UTF-8")
+        raise HotlapError(_NOT_TEXT)
     if max(text.count("\n"), text.count("\r")) > MOST_LINES:
         raise HotlapError(f"it is over the limit of {MOST_LINES:,} lines: give a part of it")
     return text.rstrip("\x1a")
 
 
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """As `decode`, for a file of any size. Read it with `lines_of`."""
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        with path.open(encoding=encoding, newline="") as text:
+            yield text
+    except OSError as error:
+        raise HotlapError(f"{error.strerror}, so check the path") from None
+    except UnicodeError:
+        raise HotlapError(_NOT_UNICODE) from None
+
+
+def lines_of(file: TextIO) -> Iterator[str]:
+    """From the file's start, with their endings."""
+    file.seek(0)
+    for number, line in enumerate(iter(lambda: file.readline(MOST_FILE_BYTES + 1), ""), 1):
+        if "\0" in line:
+            raise HotlapError(_NOT_TEXT)
+        if len(line) > MOST_FILE_BYTES:
+            raise HotlapError(f"line {number} is over the limit of {MOST_FILE_BYTES // 10**6} MB: shorten it")
+        yield line.rstrip("\x1a")
+
+
+@dataclass(frozen=True)
+class Header:
+    """The first row of a table, as a program or a spreadsheet saves it."""
+
+    cells: list[str]
+    delimiter: str
+
+    @classmethod
+    def read(cls, file: TextIO, wanted: Collection[str]) -> "Header":
+        """It has one of the `wanted` names."""
+        csv.field_size_limit(max(csv.field_size_limit(), MOST_FILE_BYTES))
+        if (delimiter := delimiter_of(file, wanted)) is None:
+            names = " or ".join(f'"{name}"' for name in wanted)
+            raise HotlapError(f"its first row has no column named {names}: start it with a header that has one")
+        _, cells = next(_records(file, delimiter))
+        return cls(cells, delimiter)
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """In lower case, without the empty ones at the end."""
+        names = [cell.strip().lower() for cell in self.cells]
+        while not names[-1]:
+            names.pop()
+        return names
+
+    def rows(self, file: TextIO) -> Iterator[tuple[int, list[str]]]:
+        """Each with the line on which it starts. Empty ones are left out."""
+        return itertools.islice(_records(file, self.delimiter), 1, None)
+
+    def misfit(self, line: int, cells: list[str]) -> str | None:
+        width = len(self.names)
+        overflows = len(cells) != len(self.cells) and any(cell.strip() for cell in cells[width:])
+        if len(cells) >= width and not overflows:
+            return None
+        return (
+            f"line {line} has {len(cells)} cells, and the header {width}: "
+            f"put quotes around a cell that holds {self.delimiter!r} or a line break"
+        )
+
+
 @dataclass(frozen=True)
 class Sheet:
-    """A table with a header, as a program or a spreadsheet saves it."""
+    """A whole table."""
 
     names: list[str]  # in lower case
-    rows: dict[int, list[str]]  # by the line on which each starts; empty ones are left out
+    rows: dict[int, list[str]]  # by the line on which each starts
     delimiter: str
 
     @classmethod
     def parse(cls, text: str, wanted: Collection[str]) -> "Sheet":
-        """The header is the first row, and has one of the `wanted` names."""
-        csv.field_size_limit(max(csv.field_size_limit(), MOST_FILE_BYTES))
-        if (delimiter := delimiter_of(text, wanted)) is None:
-            names = " or ".join(f'"{name}"' for name in wanted)
-            raise HotlapError(f"its first row has no column named {names}: start it with a header that has one")
-        records = _records(text, delimiter)
-        _, header = next(records)
-        rows = dict(records)
-        width = len(header)
-        while not header[width - 1].strip():
-            width -= 1
+        file = io.StringIO(text, newline="")
+        header = Header.read(file, wanted)
+        rows = dict(header.rows(file))
         for line, cells in rows.items():
-            overflows = len(cells) != len(header) and any(cell.strip() for cell in cells[width:])
-            if len(cells) < width or overflows:
-                raise HotlapError(
-                    f"line {line} has {len(cells)} cells, and the header {width}: "
-                    f"put quotes around a cell that holds {delimiter!r} or a line break"
-                )
-        return cls([name.strip().lower() for name in header[:width]], rows, delimiter)
+            if misfit := header.misfit(line, cells):
+                raise HotlapError(misfit)
+        return cls(header.names, rows, header.delimiter)
 
 
-def delimiter_of(text: str, wanted: Collection[str]) -> str | None:
+def delimiter_of(file: TextIO, wanted: Collection[str]) -> str | None:
     """That with which the first row has one of the `wanted` names."""
     for delimiter in _NO_DELIMITER + DELIMITERS:  # In a single column, a comma is part of the text.
         try:
-            _, header = next(_records(text, delimiter))
-        except (HotlapError, StopIteration):
+            _, header = next(_records(file, delimiter))
+        except (_UnpairedQuotes, StopIteration):
             continue
         if any(name.strip().lower() in wanted for name in header):
             return delimiter
     return None
 
 
-def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True, skipinitialspace=True)
+def _records(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines_of(file), delimiter=delimiter, strict=True, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
@@ -90,6 +153,6 @@ def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error:
-        raise HotlapError(
+        raise _UnpairedQuotes(
             f'the quotes from line {line} on do not pair up: close each cell\'s, and write "" for a quote within it'
         ) from None
