@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from hotlap.cli.benchmark import benchmark, benchmark_all
+from hotlap.cli.generate import generate
 from hotlap.cli.grab import grab
 from hotlap.cli.jobs import cancel, jobs, logs, wait
 from hotlap.cli.script import inspect, run
@@ -52,6 +53,7 @@ app.command("tune", short_help="Tune a language model, and show the report.")(tu
 app.command("serve", short_help="Serve a language model with OpenAI's API.")(serve)
 app.command("benchmark")(benchmark)
 app.command("benchmark-all", short_help="Compare hotlap with stock transformers.")(benchmark_all)
+app.command("generate", short_help="Answer a file of prompts.")(generate)
 app.command("run", short_help="Run a script unchanged, and tune its models.", context_settings=_OPTIONS_FIRST)(run)
 app.command("inspect", short_help="Show where a script's models spend time.", context_settings=_OPTIONS_FIRST)(inspect)
 app.command("grab", context_settings=_OPTIONS_FIRST)(grab)

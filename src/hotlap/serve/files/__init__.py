@@ -1,0 +1,1 @@
+"""Answers a file of prompts, for `hotlap generate`."""
