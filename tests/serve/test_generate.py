@@ -24,6 +24,7 @@ from hotlap.bench.spec import ModelSpec
 from hotlap.cli import main
 from hotlap.llm.stream import OUT_OF_MEMORY, Progress, Stream
 from hotlap.serve.files import answering, worker
+from hotlap.serve.files.answering import tuned_model
 from hotlap.serve.files.backlog import read_backlog
 from hotlap.serve.files.jsonl import encode
 from hotlap.serve.files.output import ANSWERS, open_output
@@ -253,6 +254,16 @@ def test_bad_input_is_refused_before_the_model_is_looked_for(generate, words, da
 def test_a_run_that_answered_nothing_does_not_stand_in_the_way(generate):
     assert generate("--model_id", "./missing") == 1 and "not a folder" in generate.err
     assert generate() == 0
+
+
+def test_load_takes_the_place_of_tuning(generate, checkpoint, monkeypatch):
+    assert generate() == 0
+    whole = OUT.read_bytes()
+    OUT.unlink()
+    hotlap.save(checkpoint.model, "saved")
+    monkeypatch.setattr(answering, "tuned_model", tuned_model)
+    assert generate("--load", "saved") == 0 and OUT.read_bytes() == whole
+    assert "loading" in generate.err and "recording" not in generate.err and "original code" not in generate.err
 
 
 def test_a_full_disk_loses_nothing(generate, monkeypatch):

@@ -1,8 +1,10 @@
 """`hotlap generate` as real processes: killed, on the simulated driver, through Slurm, and with real weights."""
 
+import os
 import re
 import signal
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -81,7 +83,7 @@ def test_parallel_jobs_take_a_card_each_and_their_answers_outlive_a_kill(machine
     machine.env = hurried(machine.env)
     run = machine.hotlap(*WORDS, "--output=out.jsonl", "--parallel=3")
     run.says("reserved GPU 1").says("reserved GPU 6").says("waiting for 1 GPU")
-    run.says("1 of 3 jobs have ended").says("2 of 3 jobs have ended")
+    run.says("loading").says("1 of 3 jobs have ended").says("2 of 3 jobs have ended")
     until(lambda: lines("out.jsonl") == 6, lambda: run.err)
     children = psutil.Process(run.pid).children(recursive=True)
     run.kill()
@@ -93,11 +95,11 @@ def test_parallel_jobs_take_a_card_each_and_their_answers_outlive_a_kill(machine
     assert Path("out.jsonl").read_bytes() == whole and not list(Path().glob(".out.jsonl.hotlap/run-*"))
 
 
-def test_slurm_answers_a_file_and_a_cancelled_job_is_resumed(desk, slurm, monkeypatch, quick):
+def test_slurm_answers_a_file_and_a_cancelled_job_is_resumed(desk, slurm, monkeypatch, capsys, quick):
     whole = prepare(desk.folder, monkeypatch)
     desk.env = hurried(slurm.env)
-    words = [*WORDS, "--output=out.jsonl", "--executor=slurm", "--sbatch=mem=100"]  # Else a job takes the node.
-    run = desk.start(*words, "--parallel=2")
+    words = ["--output=out.jsonl", "--executor=slurm", "--sbatch=mem=100"]  # Else a job takes the node.
+    run = desk.start(*WORDS, *words, "--parallel=2")
     until(lambda: "submitted" in run.err(), run.err)
     until(lambda: "loading" in run.err(), run.err)
     until(lambda: lines("out.jsonl") == 6, run.err)
@@ -105,8 +107,9 @@ def test_slurm_answers_a_file_and_a_cancelled_job_is_resumed(desk, slurm, monkey
     assert run.wait(300) == 1 and re.search("1 of 2 jobs failed .*CANCELLED.*--resume", run.err()), run.err()
 
     write(ROWS)
-    again = desk.start(*words, "--resume")
-    assert again.wait(300) == 0 and "submitted Slurm job" in again.err() and "7 took" in again.err(), again.err()
+    with mock.patch.dict(os.environ, desk.env):
+        assert here(*words, "--resume") == 0
+    assert re.search("(?s)submitted Slurm job.* 7 took", capsys.readouterr().err)
     assert Path("out.jsonl").read_bytes() == whole
 
 

@@ -54,7 +54,7 @@ def remarks_on(names: Collection[str]) -> Iterator[str]:
     lowered = {name.strip().lower() for name in names}
     if found := sorted(lowered & OPTIONS):
         yield f"these fields are options of their rows, and outrank the flags: {', '.join(found)}"
-    if found := sorted(lowered.intersection(_NOT_READ)):
+    if found := sorted(lowered.intersection(_NOT_READ) - OPTIONS):
         yield f"warning: these fields are only copied, and have no effect on the answers: {', '.join(found)}"
     if found := [name for name in ADDED if name in names]:
         yield f'the answers need the names of these fields, so "input_" is put before them: {", ".join(found)}'
