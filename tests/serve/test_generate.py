@@ -15,6 +15,7 @@ import torch
 from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -264,6 +265,19 @@ def test_load_takes_the_place_of_tuning(generate, checkpoint, monkeypatch):
     monkeypatch.setattr(answering, "tuned_model", tuned_model)
     assert generate("--load", "saved") == 0 and OUT.read_bytes() == whole
     assert "loading" in generate.err and "recording" not in generate.err and "original code" not in generate.err
+
+
+def test_an_adapter_gives_its_own_answers(generate, checkpoint, monkeypatch):
+    torch.manual_seed(0)
+    config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_alpha=256)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(checkpoint.folder), config).eval()
+    adapted.save_pretrained("lora")
+    write([{"input_ids": [7, 9, 8]}])
+    monkeypatch.setattr(answering, "tuned_model", tuned_model)
+    assert generate("--adapter", "lora", "--backends", "eager") == 0 and "original code" not in generate.err
+    ids = torch.tensor([[7, 9, 8]])
+    want, plain = (model.generate(ids, max_new_tokens=3)[0, 3:].tolist() for model in (adapted, checkpoint.stock))
+    assert read()[0]["output_ids"] == want != plain
 
 
 def test_a_full_disk_loses_nothing(generate, monkeypatch):
