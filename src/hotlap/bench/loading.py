@@ -1,6 +1,8 @@
 """Loads the model that a command names, and refuses early what could not work."""
 
 import contextlib
+import importlib.util
+import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -26,15 +28,22 @@ from hotlap.hf.compat import layer_configs, positions_of
 
 log = logging.getLogger("hotlap")
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
 
 def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
-    name, path = spec.model_id, Path(spec.model_id).expanduser()
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise HotlapError(f'--model_id "{name}": this folder has no config.json')
-    if not path.is_dir() and (path.is_file() or name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise HotlapError(f'--model_id "{name}" is not a folder: give the folder with config.json, or a Hub name')
-    with _explained(name):
-        config = AutoConfig.from_pretrained(_location(name), trust_remote_code=False)
+    name = spec.model_id
+    if (base := _base_of(spec)) is None:
+        config = _read_config(name, "--model_id")
+    else:
+        try:
+            config = _read_config(base, "its base model")
+        except HotlapError as error:
+            raise HotlapError(
+                f'"{name}" is an adapter, and {error}. Correct base_model_name_or_path in its {ADAPTER_CONFIG}, '
+                f"or pass --model_id BASE --adapter {name}"
+            ) from None
 
     encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -56,6 +65,50 @@ def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
     return config
 
 
+def _read_config(name: str, role: str) -> Any:
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise HotlapError(f'{role} "{name}": this folder has no config.json')
+    if not path.is_dir() and (path.is_file() or name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise HotlapError(f'{role} "{name}" is not a folder: give the folder with config.json, or a Hub name')
+    with _explained(name):
+        return AutoConfig.from_pretrained(_location(name), trust_remote_code=False)
+
+
+def _base_of(spec: ModelSpec) -> str | None:
+    """The base model's name, if --model_id is a folder that holds only an adapter."""
+    name = spec.model_id
+    folder = Path(name).expanduser()
+    if not (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
+        return None
+    try:
+        settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    except (OSError, ValueError) as error:
+        raise HotlapError(
+            f"cannot read {folder / ADAPTER_CONFIG} ({describe(error)}): save the adapter again"
+        ) from None
+    if not isinstance(settings, dict) or "peft_type" not in settings:
+        raise HotlapError(f"{folder / ADAPTER_CONFIG} has no peft_type: save the adapter again")
+    base = settings.get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise HotlapError(f'the adapter "{name}" names no base model: pass --model_id BASE --adapter {name}')
+    if spec.random_weights:
+        raise HotlapError(
+            f'"{name}" is an adapter, which has no config for --random_weights: pass --model_id {base} --adapter {name}'
+        )
+    if spec.adapter is not None:
+        raise HotlapError(f'"{name}" is an adapter already: leave --adapter out, or pass --model_id {base}')
+    if settings.get("num_virtual_tokens") or settings.get("alora_invocation_tokens"):
+        raise HotlapError(
+            f'"{name}" works on the prompt, which only PEFT does: pass --model_id {base} --adapter {name}'
+        )
+    if not any((folder / file).is_file() for file in ADAPTER_WEIGHTS):
+        raise HotlapError(f'the adapter "{name}" has no {ADAPTER_WEIGHTS[0]}: save it again')
+    if importlib.util.find_spec("peft") is None:
+        raise HotlapError(f'"{name}" is an adapter, which needs PEFT: pip install peft')
+    return base
+
+
 def load_model(spec: ModelSpec, config: Any, cached_tokens: int = 0) -> Any:
     device = choose_device(spec.device)
     # Most CPUs are far slower in half precision.
@@ -64,22 +117,39 @@ def load_model(spec: ModelSpec, config: Any, cached_tokens: int = 0) -> Any:
     with _explained(spec.model_id):
         _check_memory(config, dtype, device, cached_tokens)
     log.info("loading %s in %s on %s", spec.model_id, str(dtype).removeprefix("torch."), device)
+    base = _base_of(spec)
     if spec.random_weights:
         model = random_model(config, dtype, device)
     else:
-        with _explained(spec.model_id):
-            model = AutoModelForCausalLM.from_pretrained(_location(spec.model_id), config=config, dtype=dtype)
+        with _explained(base or spec.model_id):
+            model = AutoModelForCausalLM.from_pretrained(_location(base or spec.model_id), config=config, dtype=dtype)
+    if base is not None:
+        _inject_adapter(model, spec.model_id, base)
     if spec.adapter is not None:
         model = _with_adapter(model, spec.adapter)
     return model.to(device).eval()
 
 
 def load_tokenizer(spec: ModelSpec) -> Any:
-    folder = Path(_location(spec.model_id))
-    if folder.is_dir() and not any(file.name.startswith(("tokenizer", "vocab", "spiece")) for file in folder.iterdir()):
-        raise HotlapError(f'"{spec.model_id}" has no tokenizer files: add them, or use --random_weights and no text')
-    with _explained(spec.model_id):
-        return AutoTokenizer.from_pretrained(_location(spec.model_id), trust_remote_code=False)
+    name = spec.model_id
+    base = _base_of(spec)
+    if base is not None and _lacks_tokenizer(name):
+        name = base
+    if _lacks_tokenizer(name):
+        mend = (
+            "add them, or use --random_weights and no text"
+            if base is None
+            else f"add them there, or to {spec.model_id}"
+        )
+        raise HotlapError(f'"{name}" has no tokenizer files: {mend}')
+    with _explained(name):
+        return AutoTokenizer.from_pretrained(_location(name), trust_remote_code=False)
+
+
+def _lacks_tokenizer(name: str) -> bool:
+    folder = Path(_location(name))
+    starts = ("tokenizer", "vocab", "spiece")
+    return folder.is_dir() and not any(file.name.startswith(starts) for file in folder.iterdir())
 
 
 def tokenize(spec: ModelSpec, config: Any, prompts: Sequence[Prompt], new_tokens: int) -> list[list[int]]:
@@ -148,6 +218,17 @@ def _check_memory(config: Any, dtype: torch.dtype, device: torch.device, cached_
             f"too little memory on {device}: the weights need {weights / 1e9:.1f} GB and the KV cache "
             f"{cache / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free. Use a smaller model, --dtype or --batch_size"
         )
+
+
+def _inject_adapter(model: Any, folder: str, base: str) -> None:
+    """As `from_pretrained` does, but that only warns of weights that do not fit."""
+    mend = f'check that it was trained on "{base}", and save it again'
+    try:
+        found = model.load_adapter(_location(folder))
+    except Exception as error:
+        raise HotlapError(f'the adapter "{folder}" did not load ({describe(error)}): {mend}') from None
+    if misfits := sorted({*found.missing_keys, *found.unexpected_keys}):
+        raise HotlapError(f'the adapter "{folder}" does not fit its base model at {misfits[0]}: {mend}')
 
 
 def _with_adapter(model: Any, adapter: str) -> Any:

@@ -1,0 +1,90 @@
+"""`--model_id` with an adapter's folder."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from hotlap.bench.loading import load_config, load_model, load_tokenizer
+from hotlap.bench.spec import ModelSpec
+from tests.bench.conftest import add_tokenizer
+from tests.models import prompts, tiny
+
+SPEC = ModelSpec("lora", "cpu")
+SETTINGS = Path("lora/adapter_config.json")
+WEIGHTS = Path("lora/adapter_model.safetensors")
+
+
+@pytest.fixture
+def adapted(folder):
+    base = tiny().cpu()
+    base.save_pretrained("base")
+    add_tokenizer("base")
+    lora = LoraConfig(init_lora_weights=False, modules_to_save=["norm"], task_type="CAUSAL_LM")
+    model = get_peft_model(base, lora)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight *= 2 if weight.requires_grad else 1
+    model.save_pretrained("lora")
+    change(base_model_name_or_path="base")
+    return model.eval()
+
+
+def change(**settings):
+    SETTINGS.write_text(json.dumps(json.loads(SETTINGS.read_text()) | settings))
+
+
+def test_it_loads_the_adapted_model_and_the_nearest_tokenizer(adapted):
+    ids = prompts(5)["input_ids"].cpu()
+    torch.testing.assert_close(load_model(SPEC, load_config(SPEC))(ids).logits, adapted(ids).logits)
+    assert load_tokenizer(SPEC).name_or_path == "base"
+    add_tokenizer("lora")
+    assert load_tokenizer(SPEC).name_or_path == "lora"
+
+
+def test_the_commands_take_it(hotlap, adapted):
+    words = ["--model_id", "lora", "--device", "cpu", "--backends", "eager"]
+    code, out, _ = hotlap("tune", *words, "--max_new_tokens", 3, "--report", "report.json")
+    assert code == 0 and "are the same" in out
+    calls = json.loads(Path("report.json").read_text())["calls"]
+    assert calls["tuned"] and not calls["fallback"]
+    assert hotlap("benchmark", *words, "--sequence_lengths", "2,2", "--output", "rows.json")[0] == 0
+    (row,) = json.loads(Path("rows.json").read_text())["rows"]
+    assert (row["model"], row["backend"]) == ("lora", "eager")
+
+
+@pytest.mark.slow
+def test_a_sweep_takes_it(hotlap, adapted):
+    words = ["--model_id", "lora", "--device", "cpu", "--backends", "eager", "--sequence_lengths", "2,2"]
+    assert hotlap("benchmark-all", *words, "--iterations", 1, "--output", "rows.json")[0] == 0
+    rows = json.loads(Path("rows.json").read_text())["rows"]
+    assert {(row["backend"], row["error"]) for row in rows} == {("eager", None), ("stock", None)}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words", "message"),
+    [
+        (lambda _: None, ["--random_weights"], "pass --model_id base --adapter lora"),
+        (lambda _: None, ["--adapter", "lora"], "leave --adapter out"),
+        (lambda patch: patch.setitem(sys.modules, "peft", None), [], "pip install peft"),
+        (lambda _: change(base_model_name_or_path="./gone"), [], 'its base model "./gone" is not a folder'),
+        (lambda _: change(base_model_name_or_path=None), [], "names no base model"),
+        (lambda _: change(num_virtual_tokens=4), [], "works on the prompt"),
+        (lambda _: change(r=3), [], "did not load"),
+        (lambda _: change(target_modules=["q_proj"]), [], "does not fit its base model"),
+        (lambda _: change(target_modules=["q_proj", "v_proj", "o_proj"]), [], "does not fit its base model"),
+        (lambda _: SETTINGS.write_text('{"peft'), [], "cannot read lora/adapter_config.json"),
+        (lambda _: SETTINGS.write_text("[]"), [], "has no peft_type"),
+        (lambda _: WEIGHTS.unlink(), [], "has no adapter_model.safetensors"),
+        (lambda _: WEIGHTS.write_bytes(b"cut"), [], "did not load"),
+        (lambda _: [file.unlink() for file in Path("base").glob("tokenizer*")], [], "add them there, or to lora"),
+    ],
+)
+def test_a_bad_folder_gets_one_short_line(hotlap, adapted, monkeypatch, spoil, words, message):
+    spoil(monkeypatch)
+    code, out, err = hotlap("tune", "--model_id", "lora", "--device", "cpu", "--backends", "eager", *words)
+    last = err.splitlines()[-1]
+    assert (code, out) == (1, "") and last.startswith("error: ") and message in last and len(last) < 450
