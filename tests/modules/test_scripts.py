@@ -2,14 +2,17 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from hotlap import api
 from hotlap.cli import main
 from tests.models import tiny
 from tests.modules.toys import set_timings
@@ -145,6 +148,105 @@ for length in (3, 5):
         assert [model["calls"] for model in models()] == [{"tuned": 2, "fallback": 0}]
 
 
+TRAINING = """
+import random, sys, numpy, torch
+from tests.models import prompts, tiny
+model, batch = tiny(attention_dropout=float(sys.argv[1])), prompts(4)
+random.seed(0), numpy.random.seed(0)
+for _ in range(2):
+    model.train()(**batch, labels=batch["input_ids"]).loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    print(model.generate(**batch, max_new_tokens=4, do_sample=True).tolist(), random.random(), numpy.random.rand())
+    with torch.no_grad():
+        model.eval().model(**batch)
+"""
+
+
+def test_run_tunes_generate_during_training_and_keeps_the_random_state(hotlap, capsys, monkeypatch):
+    def drawing(function):
+        return lambda *args, **kwargs: (torch.rand(1), random.random(), np.random.rand(), function(*args, **kwargs))
+
+    Path("train.py").write_text(TRAINING)
+    monkeypatch.setattr(sys, "argv", ["train.py", "0"])
+    with torch.enable_grad():
+        exec(TRAINING, {})
+    want = capsys.readouterr().out
+    monkeypatch.setattr(api, "tune", drawing(api.tune))
+    monkeypatch.setattr(api, "load", drawing(api.load))
+    for word in ("tuning", "loaded"):
+        code, out, err = hotlap("run", "--backends", "eager", "train.py", 0)
+        first, summary = (line for line in err.splitlines() if line.startswith("hotlap"))
+        assert (code, out) == (0, want) and f"{word} LlamaForCausalLM" in first
+        assert summary.endswith("2 tuned, 0 through the original code")
+
+
+def test_the_summary_says_why_calls_ran_the_original_code(hotlap):
+    Path("train.py").write_text(TRAINING)
+    summary = hotlap("run", "--backends", "eager", "train.py", 0.5)[2].splitlines()[-1]
+    assert "0 tuned, 2 through the original code (in training mode dropout is active" in summary
+
+
+def test_run_tunes_generate_batch_once_an_earlier_runs_obstacle_is_gone(hotlap):
+    Path("chat.py").write_text("""
+import sys
+from tests.models import prompts, tiny
+model = tiny()
+if sys.argv[1:]:
+    model.lm_head.register_forward_hook(lambda *_: None)
+    model.generate(**prompts(3), max_new_tokens=2)
+else:
+    model.generate_batch([[3, 4], [5]], max_new_tokens=2, progress_bar=False)
+""")
+    words = ["run", "--backends", "eager", "--report", "report.json", "chat.py"]
+    assert "nothing could be tuned" in hotlap(*words, "hooked")[2]
+    assert hotlap(*words)[0] == 0 and models()[0]["calls"] == {"tuned": 1, "fallback": 0}
+
+
+@pytest.fixture
+def installed(hotlap, monkeypatch):
+    """The package `my_tool`, with the command `my-tool`."""
+    for folder in ("site/my_tool", "site/my_tool-1.dist-info", "my-tool"):  # The last must not hide the command.
+        Path(folder).mkdir(parents=True)
+    Path("site/my_tool/__init__.py").write_text(INFERENCE.replace("\n\nif __name__", "\n    return 5\n\nif __name__"))
+    Path("site/my_tool/__main__.py").write_text("from . import main; raise SystemExit(main())")
+    Path("site/my_tool-1.dist-info/METADATA").write_text("Name: my_tool")
+    Path("site/my_tool-1.dist-info/entry_points.txt").write_text("[console_scripts]\nmy-tool = my_tool:main")
+    monkeypatch.syspath_prepend(Path("site").absolute())
+    yield
+    sys.modules.pop("my_tool", None)
+
+
+@pytest.mark.parametrize(("program", "status"), [(["-m", "infer"], 0), (["-m", "my_tool"], 5), (["my-tool"], 5)])
+def test_run_takes_a_module_or_an_installed_command(hotlap, installed, program, status):
+    argv = sys.argv
+    for word in ("tuning", "loaded"):
+        code, out, err = hotlap("run", "--backends", "eager", *program, "-m", 2)
+        assert code == status and out.startswith("-m ") and f"{word} Net" in err and "1 tuned" in err
+    assert sys.argv is argv
+
+
+@pytest.mark.parametrize(
+    ("script", "line"),
+    [
+        ("print(1)", "saw no model: some.py called none"),
+        ("for _ in range(9): Net().train()(ones(2, 8))", "left Net, Net, Net and 6 more alone: it is being trained"),
+    ],
+)
+def test_run_sums_up_in_one_line_if_it_tuned_nothing(hotlap, script, line):
+    Path("some.py").write_text(f"from torch import ones\nfrom tests.modules.toys import Net\n{script}")
+    (said,) = hotlap("run", "some.py")[2].splitlines()
+    assert said.startswith(f"hotlap: {line}")
+
+
+def test_each_rank_has_its_own_result_and_report(hotlap, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        err = hotlap("run", "--backends", "eager", "--report", "report.json", "infer.py", "x", 2)[2]
+        assert f"hotlap, rank {rank}: tuning Net" in err
+    assert sorted(file.name for file in Path().glob("*.json")) == ["report.json", "report.rank1.json"]
+
+
 def test_inspect(hotlap):
     code, out, _ = hotlap("inspect", "--report", "report.json", "infer.py", "x", 2, 3)
     assert code == 0 and "Worth tuning: Net" in out and "[2, 8] | [3, 8]" in out
@@ -164,6 +266,15 @@ def test_tune_saves_and_loads(hotlap):
     ("words", "message"),
     [
         (["run", "missing.py"], "cannot read missing.py"),
+        (["run", "missing"], "an installed command, or -m"),
+        (["run", "sh", "train.sh"], "not a Python command"),
+        (["run", "python", "infer.py"], "leave python out"),
+        (["run", "-m", "infer.py"], "leave -m out"),
+        (["run", "-m", "missing.train"], "no module missing.train"),
+        (["run", "-m", "json.missing"], "no module json.missing"),
+        (["run", "-m", "email"], "without __main__.py"),
+        (["run", "torchrun", "infer.py"], "-m hotlap run train.py"),
+        (["run", "accelerate", "launch", "infer.py"], "-m hotlap run train.py"),
         (["run", "--backends", "warp", "infer.py"], "unknown backend"),
         (["run", "--report", "no/report.json", "infer.py"], "create the folder"),
         (["inspect", "infer.py", "x"], "called no model"),

@@ -9,9 +9,11 @@ import typer
 
 from hotlap.cli import options
 from hotlap.errors import HotlapError
-from hotlap.files import REPORT_START, check_replaceable, write_atomically
+from hotlap.files import REPORT_START, check_replaceable, is_stream, write_atomically
+from hotlap.scripts.program import find_program, rank
 
-Script = Annotated[Path, typer.Argument(help="A Python script.", readable=False)]
+Script = Annotated[str, typer.Argument(help="A Python script, or an installed Python command.")]
+IsModule = Annotated[bool, typer.Option("-m", "--module", help="Run a module, as python -m does.")]
 Arguments = Annotated[list[str] | None, typer.Argument(help="The script's own arguments.")]
 ReportFile = Annotated[Path | None, typer.Option(help="Also write the reports to this file, as JSON.")]
 
@@ -19,6 +21,7 @@ ReportFile = Annotated[Path | None, typer.Option(help="Also write the reports to
 def run(
     script: Script,
     arguments: Arguments = None,
+    module: IsModule = False,
     backends: Annotated[
         str | None, typer.Option(metavar="NAMES", help='The backends to try, like "inductor". Default: all.')
     ] = None,
@@ -35,33 +38,38 @@ def run(
 
     \b
     Example: hotlap run classify.py photos/
+    On several GPUs: torchrun --nproc_per_node 2 -m hotlap run train.py
     """
-    report = _checked(script, report)
+    report = _checked(report)
+    program = find_program(script, arguments or [], module)
     from hotlap.scripts.autotune import Autotuner
-    from hotlap.scripts.host import run_script
+    from hotlap.scripts.host import listening
 
-    tuner = Autotuner(script, options.parse_backends(backends), time_budget, retune, _say)
+    tuner = Autotuner(program, options.parse_backends(backends), time_budget, retune, _say)
     try:
-        run_script(script, arguments or [], tuner)
+        with listening(tuner):
+            program.run()
     finally:
         reports = tuner.finish()
         if report:
             _write(report, reports)
 
 
-def inspect(script: Script, arguments: Arguments = None, report: ReportFile = None) -> None:
+def inspect(script: Script, arguments: Arguments = None, module: IsModule = False, report: ReportFile = None) -> None:
     """Run a script unchanged, and then show where its models' time goes and which modules are worth tuning.
 
     \b
     Example: hotlap inspect classify.py photos/
     """
-    report = _checked(script, report)
+    report = _checked(report)
+    program = find_program(script, arguments or [], module)
     from hotlap.scripts.collect import Collector
-    from hotlap.scripts.host import run_script
+    from hotlap.scripts.host import listening
 
     collector = Collector()
     try:
-        run_script(script, arguments or [], collector)
+        with listening(collector):
+            program.run()
     except SystemExit as stop:
         if stop.code:
             raise
@@ -79,16 +87,17 @@ def _write(report: Path, models: list[dict[str, Any]]) -> None:
     write_atomically(report, json.dumps({"version": 1, "models": models}, indent=2).encode())
 
 
-def _checked(script: Path, report: Path | None) -> Path | None:
-    """The report's path, made safe from a script that changes the working folder."""
-    try:
-        script.open("rb").close()
-    except OSError as error:
-        raise HotlapError(f"cannot read {script}: {error.strerror}. Give a Python script, then its arguments") from None
-    if report:
+def _checked(report: Path | None) -> Path | None:
+    """The report's path, made safe from other ranks, and from a script that changes the working folder."""
+    if report is None:
+        return None
+    check_replaceable(report, REPORT_START)
+    if rank() and not is_stream(report):
+        report = report.with_name(f"{report.stem}.rank{rank()}{report.suffix}")
         check_replaceable(report, REPORT_START)
-    return report and report.absolute()
+    return report.absolute()
 
 
 def _say(line: str) -> None:
-    print(f"hotlap: {line}", file=sys.stderr)
+    who = "hotlap" if rank() is None else f"hotlap, rank {rank()}"
+    sys.stderr.write(f"{who}: {line}\n")  # In one write, so that the ranks' lines do not mix.

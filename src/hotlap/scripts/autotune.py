@@ -3,14 +3,16 @@
 import contextlib
 import hashlib
 import json
+import random
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -20,6 +22,7 @@ from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.files import cache_folder
 from hotlap.modules.workload import Call, device_of
 from hotlap.scripts.extremes import Extremes
+from hotlap.scripts.program import Program, rank
 from hotlap.torch_compat import is_autocasting
 from hotlap.tuning.attach import overrides_of
 from hotlap.tuning.hooks import has_global_hooks, user_hook
@@ -28,6 +31,9 @@ from hotlap.tuning.saved import Archive, architecture_digest
 
 MISSES_BEFORE_RETUNING = 8  # doubled each time, so that a script whose shapes keep growing is not held up for long
 LANGUAGE_MODEL_BACKENDS = ("fused", "cuda_graph", "inductor")
+MOST_NAMED = 3  # models that were left alone for one and the same reason
+BEING_TRAINED = "it is being trained"
+OWN_GENERATE = "the script has tuned it, or replaced its generate()"
 
 
 @dataclass
@@ -43,24 +49,27 @@ class _Model:
     left_alone: str | None = None  # why, for the rest of this run
     ignored: str | None = None  # why its own calls are, though not those of its generate()
     waiting: str | None = None  # why, until a call comes that can be tuned
+    is_covered: bool = False  # by a tuned generate(): it is that language model, a part of it or a wrapper around it
 
 
 class Autotuner:
     def __init__(
         self,
-        script: Path,
+        program: Program,
         backends: Sequence[str] | None,
         time_budget: float | None,
         retune: bool,
         say: Callable[[str], None],
     ) -> None:
-        self.script, self.folder = script.resolve(), cache_folder()
+        self.program = program
+        self.folder = cache_folder()
         self.backends, self.time_budget, self.retune, self.say = backends, time_budget, retune, say
         for name in backends or ():
             if name not in LANGUAGE_MODEL_BACKENDS:
                 find_backend(name)
         self.models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
         self.every: list[_Model] = []
+        self.generating: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # all layers of the tuned language models
         self.twins: Counter[str] = Counter()
         self.lock = threading.RLock()
 
@@ -68,54 +77,68 @@ class Autotuner:
         if not module._modules or next(module.parameters(), None) is None:  # a single layer, a loss or a transform
             return
         with self.lock:
-            if "generate" in vars(module):  # a tuned language model, or a shallow copy of it
-                return
             model = self._model(module)
-            if model.left_alone:
+            if model.is_covered or model.left_alone:
                 return
             learning = torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())
-            if learning and module.training:
-                self._leave_alone(module, model, "it is being trained")
+            if "generate" in vars(module):
+                model.waiting = OWN_GENERATE
+            elif learning and module.training:
+                self._leave_alone(module, model, BEING_TRAINED)
             elif learning or module.training:
                 model.waiting = "it is not called in eval mode with gradients off"
             elif not model.ignored:
                 self._guarded(module, model, lambda: self._consider(module, model, call))
 
-    def before_generate(self, module: Any, call: Call) -> Callable[..., Any] | None:
+    def before_generate(self, module: Any, method: str, call: Call) -> Callable[..., Any] | None:
         with self.lock:
-            if "generate" in vars(module):
-                return None
             model = self._model(module)
-            if model.left_alone:
+            if "generate" in vars(module):
+                model.waiting = OWN_GENERATE
                 return None
-            if module.training:
-                model.waiting = "it is not called in eval mode"
+            if model.left_alone not in (None, BEING_TRAINED):  # A tuned generate() follows the training.
                 return None
+            model.left_alone = None
             backends = self.backends and [name for name in self.backends if name in LANGUAGE_MODEL_BACKENDS]
             model.file = self._file_for(module)
             self._guarded(module, model, lambda: self._load_or_tune(module, model, backends))
-            return vars(module).get("generate")
+            if not model.left_alone:
+                self._cover(module)
+            return vars(module).get(method)
 
     def finish(self) -> list[dict[str, Any]]:
         """Say what became of each model, keep the calls for which the next run should tune, and return the reports."""
         reports = []
+        untuned: dict[str | None, list[str]] = {}
         for model in self.every:
             if model.unsaved_calls and not model.left_alone:
                 self._save(model, lambda file, calls=model.unsaved_calls: calls.write(file.with_suffix(".calls")))  # type: ignore[misc]
-            if model.report is None:
-                self.say(f"left {model.name} alone: {model.left_alone or model.waiting}")
-                continue
-            reports.append(data := model.report.to_dict())
-            winners = ", ".join(f"{graph['name']}: {graph['winner']}" for graph in data["graphs"] if graph["winner"])
-            counts = "calls since tuning: {tuned} tuned, {fallback} through the original code".format(**data["calls"])
-            self.say(f"{model.name} ({winners or 'nothing could be tuned'}): {counts}")
+            if model.report is not None:
+                reports.append(model.report.to_dict())
+                self.say(_summary(model.name, reports[-1]))
+            elif not model.is_covered:
+                untuned.setdefault(model.left_alone or model.waiting, []).append(model.name)
+        for reason, names in untuned.items():
+            others = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
+            self.say(f"left {', '.join(names[:MOST_NAMED])}{others} alone: {reason}")
+        if not self.every:
+            self.say(f"saw no model: {self.program.name} called none, and processes that it starts are not tuned")
         return reports
 
     def _model(self, module: nn.Module) -> _Model:
         if module not in self.models:
-            self.models[module] = _Model(type(module).__name__)
+            self.models[module] = _Model(type(module).__name__, is_covered=self._is_covered(module))
             self.every.append(self.models[module])
         return self.models[module]
+
+    def _cover(self, language_model: nn.Module) -> None:
+        """Trainers also call a language model's parts, and tuning one of those would end its fast generate()."""
+        self.generating.update(layer for layer in language_model.modules() if layer._modules)
+        for module, model in self.models.items():
+            model.is_covered = self._is_covered(module)
+
+    def _is_covered(self, module: nn.Module) -> bool:
+        return any(layer in self.generating for layer in module.modules())
 
     def _consider(self, module: nn.Module, model: _Model, call: Call) -> None:
         try:
@@ -164,7 +187,8 @@ class Autotuner:
 
     def _tune(self, module: nn.Module, model: _Model, calls: list[Call] | None, backends: Sequence[str] | None) -> None:
         self.say(f"tuning {model.name}")
-        api.tune(module, calls, backends=backends, time_budget=self.time_budget)
+        with _random_state_kept(module):
+            api.tune(module, calls, backends=backends, time_budget=self.time_budget)
         model.report = api.report(module)
         if any(graph["busy"] for graph in model.report.to_dict()["graphs"]):
             self.say(f"the next run will tune {model.name} again, because the device was busy while it was timed")
@@ -176,14 +200,17 @@ class Autotuner:
         if self.retune or model.file is None or not model.file.exists():
             return False
         try:
-            saved_notes = Archive.read(model.file).data.get("report", {}).get("notes")
-            api.load(module, model.file)
+            saved = Archive.read(model.file).data
+            if "no_plan" in saved.get("language_model", {}):  # This run may lack that obstacle, such as FSDP.
+                return False
+            with _random_state_kept(module):
+                api.load(module, model.file)
         except HotlapError as error:
             self.say(f"the last run's result for {model.name} does not fit ({error})")
             return False
         self.say(f"loaded {model.name} from {model.file}")
         model.report = api.report(module)
-        if model.report.to_dict()["notes"] != saved_notes:  # It was built again.
+        if model.report.to_dict()["notes"] != saved.get("report", {}).get("notes"):  # It was built again.
             self._save(model, lambda file: api.save(module, file))
         return True
 
@@ -209,10 +236,31 @@ class Autotuner:
             api.untune(module)
 
     def _file_for(self, module: nn.Module) -> Path:
-        facts = [str(self.script), architecture_digest({"": module}), device_of([module]).type, self.backends]
+        facts = [self.program.key, architecture_digest({"": module}), device_of([module]).type, self.backends]
+        if rank() is not None:  # A file holds one process's calls, on its own device.
+            facts.append(str(rank()))
         key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:20]
         self.twins[key] += 1
         return self.folder / f"{key}-{self.twins[key]}.hotlap"
+
+
+def _summary(name: str, report: dict[str, Any]) -> str:
+    winners = ", ".join(f"{graph['name']}: {graph['winner']}" for graph in report["graphs"] if graph["winner"])
+    counts = "calls since tuning: {tuned} tuned, {fallback} through the original code".format(**report["calls"])
+    line = f"{name} ({winners or 'nothing could be tuned'}): {counts}"
+    if reasons := report["fallback_reasons"]:
+        line += f" ({'mostly: ' if len(reasons) > 1 else ''}{max(reasons, key=reasons.get)})"
+    return line
+
+
+@contextlib.contextmanager
+def _random_state_kept(module: nn.Module) -> Iterator[None]:
+    """A script that has set its seeds must draw the same numbers, whatever a compiler draws."""
+    gpus = list({weight.device for weight in module.parameters() if weight.is_cuda})
+    with torch.random.fork_rng(gpus), contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        yield
 
 
 def _archive_of(module: nn.Module, model: _Model, tuned: bool) -> Archive | None:
@@ -231,7 +279,18 @@ def _reason_not_to_tune(module: nn.Module) -> str | None:
             return "of a model that generates, only an encoder or the generate() of a causal language model is tuned"
         if hasattr(layer, "_orig_mod") or layer._compiled_call_impl is not None:
             return "the script compiles it"
+        if _is_distributed(layer):
+            return "its calls involve other ranks, which would wait for each call that tuning makes"
     return "it has a forward hook" if _has_hooks(module) else None
+
+
+def _is_distributed(layer: nn.Module) -> bool:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    from hotlap.hf.trainers import is_sharded  # It imports transformers, which takes seconds.
+
+    is_engine = type(layer).__module__.startswith("deepspeed.")
+    return is_engine or isinstance(layer, nn.parallel.DistributedDataParallel) or is_sharded(layer)
 
 
 def _has_hooks(module: nn.Module) -> bool:

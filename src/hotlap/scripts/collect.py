@@ -25,8 +25,9 @@ class Collector:
             return  # A cache would not be the same when the call is made again.
         self._keep(module, "__call__", call)
 
-    def before_generate(self, model: Any, call: Call) -> Callable[..., Any] | None:
-        self._keep(model, "generate", Call(call.args, call.kwargs | {"streamer": None}))
+    def before_generate(self, model: Any, method: str, call: Call) -> Callable[..., Any] | None:
+        if method == "generate":
+            self._keep(model, method, Call(call.args, call.kwargs | {"streamer": None}))
         return None
 
     def inspect(self) -> list[Inspection]:

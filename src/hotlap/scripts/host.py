@@ -1,12 +1,10 @@
-"""Runs a script in this process, and tells a listener before each outermost call of a module or of `generate`."""
+"""Tells a listener before each outermost call of a module or of `generate`."""
 
 import contextlib
 import functools
-import runpy
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -15,11 +13,13 @@ from torch import nn
 from hotlap.modules.workload import Call
 from hotlap.tuning.attach import this_thread
 
+GENERATING_METHODS = ("generate", "generate_batch")
+
 
 class Listener(Protocol):
     def before_call(self, module: nn.Module, call: Call) -> None: ...
 
-    def before_generate(self, model: Any, call: Call) -> Callable[..., Any] | None:
+    def before_generate(self, model: Any, method: str, call: Call) -> Callable[..., Any] | None:
         """May return what to call instead."""
 
 
@@ -28,24 +28,12 @@ class _Depth(threading.local):
     in_generate = False
 
 
-def run_script(script: Path, arguments: Sequence[str], listener: Listener) -> None:
-    argv, path = sys.argv, list(sys.path)
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        with _listening(listener):
-            runpy.run_path(str(script), run_name="__main__")
-    finally:
-        sys.argv, sys.path[:] = argv, path
-
-
 @contextlib.contextmanager
-def _listening(listener: Listener) -> Iterator[None]:
+def listening(listener: Listener) -> Iterator[None]:
     depth, stack, patched = _Depth(), contextlib.ExitStack(), set()
     call_module = nn.Module.__call__
 
     def patch(owner: type, name: str, replacement: Callable[..., Any]) -> None:
-        patched.add(owner)
         stack.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, replacement)
 
@@ -60,25 +48,29 @@ def _listening(listener: Listener) -> Iterator[None]:
         finally:
             depth.in_module = False
 
-    def patch_generate(*_: object) -> None:
-        """Runs whenever a model is put together. transformers is the script's to import, after it has set it up."""
-        mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
-        if mixin is None or mixin in patched:
-            return
-        stock = mixin.generate
-
+    def announced(stock: Callable[..., Any], method: str) -> Callable[..., Any]:
         @functools.wraps(stock)
         def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             if depth.in_generate or this_thread.tuning or model.config.is_encoder_decoder:
                 return stock(model, *args, **kwargs)
             depth.in_generate = True
             try:
-                instead = listener.before_generate(model, Call(args, kwargs))
+                instead = listener.before_generate(model, method, Call(args, kwargs))
                 return instead(*args, **kwargs) if instead else stock(model, *args, **kwargs)
             finally:
                 depth.in_generate = False
 
-        patch(mixin, "generate", generate)
+        return generate
+
+    def patch_generate(*_: object) -> None:
+        """Runs whenever a model is put together. transformers is the script's to import, after it has set it up."""
+        mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+        if mixin is None or mixin in patched:
+            return
+        patched.add(mixin)
+        for method in GENERATING_METHODS:
+            owner = next(base for base in mixin.__mro__ if method in vars(base))
+            patch(owner, method, announced(getattr(owner, method), method))
 
     with stack, nn.modules.module.register_module_module_registration_hook(patch_generate):
         patch(nn.Module, "__call__", module_call)
