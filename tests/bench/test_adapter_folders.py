@@ -23,7 +23,7 @@ def adapted(folder):
     base = tiny().cpu()
     base.save_pretrained("base")
     add_tokenizer("base")
-    lora = LoraConfig(init_lora_weights=False, modules_to_save=["norm"], task_type="CAUSAL_LM")
+    lora = LoraConfig(init_lora_weights=False, use_dora=True, modules_to_save=["norm"], task_type="CAUSAL_LM")
     model = get_peft_model(base, lora)
     with torch.no_grad():
         for weight in model.parameters():
@@ -80,7 +80,7 @@ def test_a_sweep_takes_it(hotlap, adapted):
         (lambda _: SETTINGS.write_text("[]"), [], "has no peft_type"),
         (lambda _: WEIGHTS.unlink(), [], "has no adapter_model.safetensors"),
         (lambda _: WEIGHTS.write_bytes(b"cut"), [], "did not load"),
-        (lambda _: [file.unlink() for file in Path("base").glob("tokenizer*")], [], "add them there, or to lora"),
+        (lambda _: [file.unlink() for file in Path("base").glob("tokenizer*")], [], "save the tokenizer in lora"),
     ],
 )
 def test_a_bad_folder_gets_one_short_line(hotlap, adapted, monkeypatch, spoil, words, message):

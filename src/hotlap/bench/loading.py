@@ -99,9 +99,7 @@ def _base_of(spec: ModelSpec) -> str | None:
     if spec.adapter is not None:
         raise HotlapError(f'"{name}" is an adapter already: leave --adapter out, or pass --model_id {base}')
     if settings.get("num_virtual_tokens") or settings.get("alora_invocation_tokens"):
-        raise HotlapError(
-            f'"{name}" works on the prompt, which only PEFT does: pass --model_id {base} --adapter {name}'
-        )
+        raise HotlapError(f'"{name}" works on the prompt: pass --model_id {base} --adapter {name}')
     if not any((folder / file).is_file() for file in ADAPTER_WEIGHTS):
         raise HotlapError(f'the adapter "{name}" has no {ADAPTER_WEIGHTS[0]}: save it again')
     if importlib.util.find_spec("peft") is None:
@@ -136,12 +134,8 @@ def load_tokenizer(spec: ModelSpec) -> Any:
     if base is not None and _lacks_tokenizer(name):
         name = base
     if _lacks_tokenizer(name):
-        mend = (
-            "add them, or use --random_weights and no text"
-            if base is None
-            else f"add them there, or to {spec.model_id}"
-        )
-        raise HotlapError(f'"{name}" has no tokenizer files: {mend}')
+        other = "use --random_weights and no text" if base is None else f"save the tokenizer in {spec.model_id}"
+        raise HotlapError(f'"{name}" has no tokenizer files: add them, or {other}')
     with _explained(name):
         return AutoTokenizer.from_pretrained(_location(name), trust_remote_code=False)
 
@@ -221,10 +215,13 @@ def _check_memory(config: Any, dtype: torch.dtype, device: torch.device, cached_
 
 
 def _inject_adapter(model: Any, folder: str, base: str) -> None:
-    """As `from_pretrained` does, but that only warns of weights that do not fit."""
+    """transformers' own loader drops DoRA's magnitudes, and only warns of weights that do not fit."""
+    from peft import PeftConfig, PeftModel
+
     mend = f'check that it was trained on "{base}", and save it again'
     try:
-        found = model.load_adapter(_location(folder))
+        wrapper = PeftModel(model, PeftConfig.from_pretrained(_location(folder)))
+        found = wrapper.load_adapter(_location(folder), wrapper.active_adapter, torch_device="cpu")
     except Exception as error:
         raise HotlapError(f'the adapter "{folder}" did not load ({describe(error)}): {mend}') from None
     if misfits := sorted({*found.missing_keys, *found.unexpected_keys}):
