@@ -9,29 +9,20 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from hotlap.guard.attributes import COLLECTIONS, PLAIN, Config, attributes_of, holds_settings, is_users_object
 from hotlap.guard.origin import USERS, is_users, module_of, package_of
+from hotlap.guard.slots import ABSENT, Entry, Slot, SlotCheck
 
 ENTRIES = ("forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__len__")
 LIBRARIES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", "numpy", "typing_extensions", "hotlap"}
 # Functions of these modules are watched, but not read: they mention half of their library.
 _PLUMBING = {"utils", "modeling_utils", "overrides", "module", "logging"}
-_ABSENT = object()
 _code_of = operator.attrgetter("__code__")
-
-
-class Slot(NamedTuple):
-    """A name in a class, a module, a registry or a closure."""
-
-    label: str
-    read: Callable[[], Any]
-    value: Any
-    is_code: bool
 
 
 class Reach:
@@ -52,17 +43,15 @@ class Reach:
             self._due.pop()()
         self._seen.clear()  # It would keep layers alive that have been replaced.
         self._waiting.clear()
-        self._readers = [slot.read for slot in self.slots.values()]
-        self._values = [slot.value for slot in self.slots.values()]
+        self._check = SlotCheck(self.slots.values())
         self._codes = list(map(_code_of, self.functions))
 
     def holds(self) -> bool:
-        same_values = all(map(operator.is_, map(operator.call, self._readers), self._values))
-        return same_values and all(map(operator.is_, map(_code_of, self.functions), self._codes))
+        return self._check.holds() and all(map(operator.is_, map(_code_of, self.functions), self._codes))
 
     def replaced(self) -> list[str]:
         """The code that has been replaced since."""
-        slots = [slot.label for slot in self.slots.values() if slot.is_code and slot.read() is not slot.value]
+        slots = [slot.label for slot in self.slots.values() if slot.is_code and not slot.holds()]
         pairs = zip(self.functions, self._codes, strict=True)
         return slots + [function.__qualname__ for function, code in pairs if function.__code__ is not code]
 
@@ -101,19 +90,19 @@ class Reach:
     def _add_member(self, classes: tuple[type, ...], name: str) -> None:
         """The last of the classes has it, and the others may come to override it."""
         for kind in classes:
-            self._add_slot(kind, f"{kind.__name__}.{name}", name, functools.partial(vars(kind).get, name, _ABSENT))
+            self._add_slot(kind, f"{kind.__name__}.{name}", name, Entry(vars(kind), name))
 
     def _add_slot(self, holder: Any, label: str, name: str, read: Callable[[], Any], home: str = "") -> None:
         """`home` is the module that `holder` belongs to, where that is not its class's."""
         home = home or module_of(holder)
         value = read()
         is_own = package_of(home) == USERS
-        is_code = value is _ABSENT or _is_code(value)
+        is_code = value is ABSENT or _is_code(value)
         # Libraries keep caches and flags in their global values.
         if (id(holder), name) in self.slots or not (is_code or is_own or isinstance(holder, type)):
             return
         self.slots[id(holder), name] = Slot(label, read, value, is_code or not is_own)
-        if is_own and value is not _ABSENT and not isinstance(value, type | types.ModuleType | types.FunctionType):
+        if is_own and value is not ABSENT and not isinstance(value, type | types.ModuleType | types.FunctionType):
             self.data[label] = value
         if _is_library(home) and is_code and _is_patch(value, home, holder):
             self.patches[label] = self.foreign[label] = value
@@ -123,7 +112,7 @@ class Reach:
             self._due.append(functools.partial(self._visit, label, value))
 
     def _visit(self, label: str, value: Any) -> None:
-        if isinstance(value, (*PLAIN, torch.Tensor, types.ModuleType)) or value is _ABSENT:
+        if isinstance(value, (*PLAIN, torch.Tensor, types.ModuleType)) or value is ABSENT:
             return
         if isinstance(value, nn.Module):
             self._add_layers(value, label)
@@ -154,7 +143,7 @@ class Reach:
         for is_global, first, *rest in chains:
             holder: Any = function.__globals__ if is_global else cells.get(first)
             if is_global and first in holder:
-                read = functools.partial(holder.get, first, _ABSENT)
+                read: Callable[[], Any] = Entry(holder, first)
             elif not is_global and holder is not None and _contents([holder]):
                 read = functools.partial(getattr, holder, "cell_contents")
             else:
@@ -175,8 +164,8 @@ class Reach:
         self._add_slot(holder, label, name, read, home)
         if isinstance(value, Mapping) and package_of(home) != USERS:  # such as that of the attention functions
             for choice in self._choices:
-                entry = functools.partial(value.get, choice, _ABSENT)
-                if entry() is not _ABSENT and entry() is entry():
+                entry = Entry(value, choice)
+                if entry() is not ABSENT and entry() is entry():
                     self._add_slot(value, f"{name}[{choice!r}]", choice, entry, home)
 
 
@@ -256,11 +245,11 @@ def _contents(cells: Iterable[types.CellType]) -> list[Any]:
 def _member_reader(holder: Any, name: str) -> Callable[[], Any] | None:
     """None where reading it would run code, or where all of `holder` has to be watched."""
     if isinstance(holder, types.ModuleType | type):
-        return functools.partial(vars(holder).get, name, _ABSENT) if name in vars(holder) else None
+        return Entry(vars(holder), name) if name in vars(holder) else None
     if is_users_object(holder) or holds_settings("", holder):
-        member = inspect.getattr_static(holder, name, _ABSENT)
-        if member is not _ABSENT and not hasattr(member, "__get__"):
-            return functools.partial(getattr, holder, name, _ABSENT)
+        member = inspect.getattr_static(holder, name, ABSENT)
+        if member is not ABSENT and not hasattr(member, "__get__"):
+            return functools.partial(getattr, holder, name, ABSENT)
     return None
 
 
