@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+MOST_LISTED = 128  # whole numbers in one row: Python looks through them faster than PyTorch starts an operation
+_WHOLE = (torch.int64, torch.int32, torch.bool)
+
 
 class Rule(NamedTuple):
     """It turns a call away if the input with this index has such a trait."""
@@ -36,6 +39,11 @@ _BY_TENSOR: dict[str, tuple[str, Callable[[torch.Tensor, Any], torch.Tensor]]] =
     "off then on": ("is a mask that goes from off to on", lambda t, bound: _steps(t, bound) > 0),
     "holes": ("is a mask with holes", lambda t, bound: _steps(t, bound).count_nonzero(-1) > 1),
 }
+_BY_ROW: dict[str, Callable[[list[int]], bool]] = {  # the same, for a list and a bound of 0
+    "zero": lambda row: 0 in row,
+    "row on": lambda row: min(row) > 0,
+    "row off": lambda row: max(row) <= 0,
+}
 
 
 class Screen:
@@ -50,14 +58,11 @@ class Screen:
             if not tensor.numel():
                 continue
             if trait in _BY_TENSOR:
-                text, find = _BY_TENSOR[trait]
-                if find(tensor, bound).any():
-                    return index, text
+                if _has(tensor, trait, bound):
+                    return index, _BY_TENSOR[trait][0]
                 continue
             if index not in ends or math.isnan(ends[index][1]):
-                # A NaN hides the other values.
-                low, high = (tensor if trait == "nan" else _without_nan(tensor)).aminmax()
-                ends[index] = low.item(), high.item()
+                ends[index] = _ends(tensor, with_nan=trait == "nan")
             text, applies = _BY_ENDS[trait]
             if applies(*ends[index], bound):
                 return index, text.format(bound)
@@ -73,6 +78,27 @@ class Screen:
     @classmethod
     def from_json(cls, data: list[list[Any]]) -> "Screen":
         return cls(Rule(*rule) for rule in data)
+
+
+def _has(tensor: torch.Tensor, trait: str, bound: Any) -> bool:
+    if trait in _BY_ROW and bound == 0 and (row := _listed(tensor)):
+        return _BY_ROW[trait](row)
+    return bool(_BY_TENSOR[trait][1](tensor, bound).any())
+
+
+def _ends(tensor: torch.Tensor, with_nan: bool) -> tuple[float, float]:
+    """The lowest and the highest value. A NaN hides the others."""
+    if row := _listed(tensor):
+        return min(row), max(row)
+    low, high = (tensor if with_nan else _without_nan(tensor)).aminmax()
+    return low.item(), high.item()
+
+
+def _listed(tensor: torch.Tensor) -> list[int] | None:
+    """The values of one short text's ids or mask."""
+    shape = tensor.shape
+    is_short_row = len(shape) == 2 and shape[0] == 1 and shape[1] <= MOST_LISTED
+    return tensor.tolist()[0] if is_short_row and tensor.dtype in _WHOLE and tensor.is_cpu else None
 
 
 def _without_nan(tensor: torch.Tensor) -> torch.Tensor:
