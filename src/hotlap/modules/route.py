@@ -1,8 +1,7 @@
 """Stands in for a tuned module's `forward`, and sends each call to its graph's winner or to the original code."""
 
-import contextlib
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -145,19 +144,17 @@ class TunedForward(Override):
             vars(self).pop(name, None)
 
     def _run(self, route: Route, runner: Runner, tensors: list[torch.Tensor]) -> Any:
-        with _unrouted():
-            if self.nvtx:
-                with nvtx_range(f"{route.graph.name} {route.backend}"):
-                    return runner(*tensors)
-            return runner(*tensors)
+        if self.nvtx:
+            with nvtx_range(f"{route.graph.name} {route.backend}"):
+                return _unrouted(runner, tensors)
+        return _unrouted(runner, tensors)
 
     def _learn(self, route: Route, keys: Keys, given: list[torch.Tensor], outputs: Any) -> Arrangement:
         """The runner was verified on contiguous tensors that were all distinct. The original may tell others apart."""
         _check_may_wait(route)
         stock: list[torch.Tensor] = []
         try:
-            with _unrouted():
-                form = flatten(route.flat.whole(*given), stock)
+            form = flatten(_unrouted(route.flat.whole, given), stock)
         except Exception as error:
             raise Unsupported(f"the original fails on such a call ({type(error).__name__})") from error
         try:
@@ -236,11 +233,10 @@ class TunedForward(Override):
         self.guard = guard
 
 
-@contextlib.contextmanager
-def _unrouted() -> Iterator[None]:
+def _unrouted(function: Callable[..., Any], tensors: list[torch.Tensor]) -> Any:
     _thread.in_runner = True
     try:
-        yield
+        return function(*tensors)
     finally:
         _thread.in_runner = False
 
