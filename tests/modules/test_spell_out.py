@@ -47,3 +47,11 @@ def test_attention(queries, options, is_kept):
     result, kept = rewritten(attend, *inputs)
     torch.testing.assert_close(result, attend(*inputs))
     assert kept == is_kept
+
+
+@pytest.mark.parametrize("leading", [(), (3,), (2, 1), (2, 3, 2)])
+def test_attention_of_any_rank(leading):
+    inputs = torch.randn(*leading, 1, 8), torch.randn(*leading, 3, 8), torch.randn(*leading, 3, 5)
+    result, kept = rewritten(lambda *tensors: F.scaled_dot_product_attention(*tensors), *inputs)
+    torch.testing.assert_close(result, F.scaled_dot_product_attention(*inputs))
+    assert not kept

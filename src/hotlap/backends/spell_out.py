@@ -60,7 +60,18 @@ def _attention(
         is_boolean = _example(attn_mask).dtype == torch.bool
         scores = scores.masked_fill(~attn_mask, -math.inf) if is_boolean else scores + attn_mask
     weights = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0.0)  # if it sees no key
-    return weights @ value  # As a sum, Inductor would vectorise this along the keys, which lie apart.
+    return (_keys_outermost(weights) * value).sum(-2, keepdim=True)
+
+
+def _keys_outermost(weights: Any) -> Any:
+    """Turn [..., 1, keys] into [..., keys, 1], with the keys apart in memory.
+
+    Inductor vectorises a sum along its last axis that is contiguous wherever it is read. If that were the keys, it
+    would fetch the values one number at a time. It does so for a `matmul` too.
+    """
+    stored = weights.movedim(-1, 0).contiguous()
+    stored = stored.as_strided(stored.size(), stored.stride())  # Otherwise Inductor picks the layout.
+    return stored.movedim(0, -2)
 
 
 _REWRITES: dict[Any, Any] = {
