@@ -11,6 +11,7 @@ import torch
 
 import hotlap
 from hotlap.backends.capture import _side_stream, capture
+from hotlap.bench.random_weights import resemble_trained
 from hotlap.engine.mode import inference
 from hotlap.llm.mixture_check import ReferenceRuns, judge_mixture
 from hotlap.llm.reference_run import DECODE, PREFILL, ReferenceRun
@@ -35,7 +36,10 @@ def _memory_is_given_back():
 def shaped(name, dtype):
     """Two layers, because the rounding in a full stack of random ones puts stock itself over 3% off."""
     torch.manual_seed(0)
-    return sharpen(two_layers(name, dtype, "cuda"), attention=1.3)
+    model = sharpen(two_layers(name, dtype, "cuda"), attention=1.3)
+    with torch.no_grad():
+        resemble_trained(model)
+    return model
 
 
 @pytest.mark.parametrize(

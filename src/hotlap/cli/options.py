@@ -25,7 +25,10 @@ class Dtype(StrEnum):
 
 
 ModelId = Annotated[
-    str, typer.Option("--model_id", metavar="NAME", help="A name on the Hugging Face Hub, or a folder.")
+    str,
+    typer.Option(
+        "--model_id", metavar="NAME", help="A name on the Hugging Face Hub, or a model's or an adapter's folder."
+    ),
 ]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. Default: wait for a free GPU, if there are GPUs.")

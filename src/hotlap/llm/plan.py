@@ -59,9 +59,12 @@ class Plan:
 
     def warm_up(self) -> None:
         """Compile and capture now what calls would otherwise wait for, or could not capture beside other threads."""
-        executor, (prefill, decode) = self.parts.executor, self.runners
         for launch in sampler_launches(self.parts.model.config.get_text_config().vocab_size, self.parts.spec):
             launch()
+        self._capture_ahead(self.runners)
+
+    def _capture_ahead(self, runners: Runners) -> None:
+        executor, (prefill, decode) = self.parts.executor, runners
         executor.capture_ahead(decode, decode.decode_buckets(self.parts.policy.max_rows))
         executor.capture_ahead(prefill, prefill.prefill_buckets())
         executor.end_call(free_cache=True)
@@ -105,7 +108,9 @@ class Plan:
             is_fused = self.backends[1].name == "fused"
             try:
                 with unless_out_of_memory(), inference(self.format[1]):
-                    self.mixed = mixed_checks(self.parts, is_fused, bool(self.guard.code.foreign))
+                    mixed = mixed_checks(self.parts, is_fused, bool(self.guard.code.foreign))
+                    self._capture_ahead(mixed.runners)
+                self.mixed = mixed
             except ShortOfMemory:
                 raise
             except Unsupported as reason:

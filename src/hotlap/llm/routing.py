@@ -23,7 +23,7 @@ from hotlap.tuning.attach import Override, this_thread
 from hotlap.tuning.report import Findings
 
 STALL_SECONDS = 5.0
-NO_DRAFTS = "Prompt lookup drafts nothing: compiled steps are faster than checking drafts in eager."
+NO_DRAFTS = "Prompt lookup drafts nothing: the winner's plain steps are faster than checking drafts in eager."
 
 
 class TunedGenerate(Override):
@@ -54,17 +54,18 @@ class TunedGenerate(Override):
         """Make one call. `prepare` does whatever may rule the fast path out, none of which the caller can notice."""
         with contextlib.ExitStack() as turn:
             try:
-                plan = self._take_turn(turn)
+                plan = self.take_turn(turn)
                 finish = prepare(plan)
             except Unsupported as reason:
                 self.findings.count_fallback(str(reason))
             else:
                 self.findings.count_tuned()
-                with self._using(plan):
+                with self.using(plan):
                     return finish()
         return stock()
 
-    def _take_turn(self, turn: contextlib.ExitStack) -> Plan:
+    def take_turn(self, turn: contextlib.ExitStack) -> Plan:
+        """The caller has the model to itself until `turn` ends."""
         if isinstance(plan := self.plan, str):
             raise Unsupported(plan)
         if is_intercepted():
@@ -83,7 +84,7 @@ class TunedGenerate(Override):
         return plan
 
     @contextlib.contextmanager
-    def _using(self, plan: Plan) -> Iterator[None]:
+    def using(self, plan: Plan) -> Iterator[None]:
         self.running = True
         failed = True
         try:

@@ -51,11 +51,11 @@ def open_stream(
     with contextlib.ExitStack() as turn:
         plan: Plan | str
         try:
-            plan = tuned._take_turn(turn)
+            plan = tuned.take_turn(turn)
         except Unsupported as reason:
             plan = str(reason)
         else:
-            turn.enter_context(tuned._using(plan))
+            turn.enter_context(tuned.using(plan))
         yield Stream(model, tuned, plan, reader, finished_only)
 
 
@@ -65,11 +65,8 @@ def prepare_adapters(model: Any, names: list[str]) -> None:
         for name in names:
             stream.read({"input_ids": [0], "max_new_tokens": 1, "adapter": name})
         if isinstance(stream.plan, Plan):
-            parts = stream.plan.parts
             with contextlib.suppress(Unsupported):  # Each request is then counted as a fallback, with this reason.
-                prefill, decode = stream.plan.mixing_adapters().runners
-                parts.executor.capture_ahead(decode, decode.decode_buckets(parts.policy.max_rows))
-                parts.executor.capture_ahead(prefill, prefill.prefill_buckets())
+                stream.plan.mixing_adapters()
 
 
 class Stream:
