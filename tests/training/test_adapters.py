@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
 import hotlap
 from hotlap.errors import HotlapError
 from hotlap.kernels import mixed_low_rank
 from hotlap.llm.stream import open_stream
-from tests.models import alone, calls, logits_of, prompts, reasons, tiny, winners
+from tests.models import alone, calls, candidates, logits_of, prompts, reasons, tiny, winners
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
@@ -67,6 +68,17 @@ def test_an_adapter_on_the_table_of_positions_rules_fused_out():
     model = get_peft_model(tiny("gpt2"), lora(target_modules=["wpe"])).eval()
     with pytest.raises(HotlapError, match="table of positions"):
         hotlap.tune(model, strategy="fused", batch_sizes=[1])
+
+
+def test_a_hot_swap_changes_the_adapters_scaling_too(tmp_path):
+    train(get_peft_model(tiny(num_hidden_layers=1), lora(lora_alpha=2)), 0).save_pretrained(tmp_path)
+    stock = get_peft_model(tiny(num_hidden_layers=1), lora(lora_alpha=16))
+    prepare_model_for_compiled_hotswap(stock)
+    model = hotlap.tune(copy.deepcopy(stock.eval()), backends=["fused"], batch_sizes=[1])
+    assert "scaling is a tensor" in candidates(model)["fused"]["reason"]
+    for one in (model, stock):
+        hotswap_adapter(one, str(tmp_path), "default")
+    torch.testing.assert_close(logits_of(model, **prompts(5)), logits_of(stock, **prompts(5)), **CLOSE)
 
 
 def with_three(**first):

@@ -72,6 +72,8 @@ def low_rank(layer: Any, name: str) -> LowRank:
         raise Unsupported(f"the adapter is not plain LoRA, or DoRA on a linear layer, of rank {LARGEST_RANK} or less")
     if not (down.is_contiguous() and up.is_contiguous()):
         raise Unsupported("the adapter's weights are not contiguous")
+    if isinstance(layer.scaling[name], torch.Tensor):  # A swap fills it in place, which the guard does not see.
+        raise Unsupported("the adapter's scaling is a tensor: leave out prepare_model_for_compiled_hotswap")
     return LowRank(down, up, float(layer.scaling[name]))
 
 
