@@ -99,6 +99,11 @@ def _with_own_layer(model):
     return model
 
 
+def _with_learnt_multiplier(model):
+    model.model.layers[0].residual_multiplier = nn.Parameter(torch.tensor(0.6, device=model.device))
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -109,6 +114,7 @@ def _with_own_layer(model):
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "dynamic"),
         (lambda: _with_own_layer(tiny()), "down_proj, a Mine"),
         (lambda: get_peft_model(tiny(), LoraConfig(lora_bias=True)).eval(), "not plain LoRA"),
+        (lambda: _with_learnt_multiplier(tiny("granite")), "is a tensor"),
     ],
 )
 def test_what_it_does_not_know_rules_it_out(make, reason):

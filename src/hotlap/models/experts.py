@@ -31,7 +31,7 @@ def read_experts(module: Any) -> Experts:
         raise Unsupported(f"the experts were replaced by a {type(module).__name__}")
     interleaved = type(module).__name__ in INTERLEAVED
     if interleaved:
-        activation = Activation("clamped_silu", float(module.limit), float(module.alpha))
+        activation = Activation("clamped_silu", reader.number(module.limit), reader.number(module.alpha))
     else:
         activation = reader.activation(module.act_fn)
     _check_tensors(module, has_bias=interleaved)

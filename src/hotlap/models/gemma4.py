@@ -34,7 +34,7 @@ def read(model: Any) -> Decoder:
             reader.embedding(body.embed_tokens_per_layer)._replace(aliases=aliases),
             reader.linear("other_up", body.per_layer_model_projection, scale=body.per_layer_model_projection_scale),
             reader.norm(body.per_layer_projection_norm),
-            torch.full((1,), body.per_layer_input_scale, dtype=torch.float32, device=model.device),
+            torch.full((1,), reader.number(body.per_layer_input_scale), dtype=torch.float32, device=model.device),
         )
     stored: dict[str, int] = {}
     return reader.decoder(

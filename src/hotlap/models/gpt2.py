@@ -31,7 +31,7 @@ def _layers(index: int, block: Any) -> list[Layer]:
         layer=index,
         norm=reader.norm(block.ln_1),
         qkv=reader.linear("qkv", module.c_attn),
-        heads=Heads(module.num_heads, module.num_heads, module.head_dim, float(module.scaling)),
+        heads=Heads(module.num_heads, module.num_heads, module.head_dim, reader.number(module.scaling)),
         out=reader.linear("out", module.c_proj),
         rope=None,
     )

@@ -28,7 +28,7 @@ def _layers(index: int, layer: Any) -> list[Layer]:
         layer=index,
         norm=reader.norm(layer.input_layernorm),
         qkv=reader.linear("qkv", module.query_key_value),
-        heads=Heads(num_heads, num_heads, module.head_size, float(module.scaling), layout=Layout.BY_HEAD),
+        heads=Heads(num_heads, num_heads, module.head_size, reader.number(module.scaling), layout=Layout.BY_HEAD),
         out=reader.linear("out", module.dense),
     )
     mlp = MLP(

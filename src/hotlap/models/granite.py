@@ -13,7 +13,7 @@ def read(model: Any) -> Decoder:
     return reader.decoder(
         model,
         _layers,
-        embedding=reader.embedding(body.embed_tokens)._replace(multiplier=float(body.embedding_multiplier)),
+        embedding=reader.embedding(body.embed_tokens)._replace(multiplier=reader.number(body.embedding_multiplier)),
         head=reader.linear("head", model.lm_head, scale=1 / model.config.logits_scaling),
     )
 

@@ -60,7 +60,7 @@ def ropes(module: Any) -> dict[str, Rope]:
 def _fixed_rope(module: Any, kind: str, prefix: str = "") -> Rope:
     if kind not in FIXED_ROPES:
         raise Unsupported(f"it does not know the rope type {kind!r}")
-    return Rope(getattr(module, f"{prefix}inv_freq"), float(getattr(module, f"{prefix}attention_scaling")))
+    return Rope(getattr(module, f"{prefix}inv_freq"), number(getattr(module, f"{prefix}attention_scaling")))
 
 
 def _long_rope(module: Any) -> Rope:
@@ -72,13 +72,13 @@ def _long_rope(module: Any) -> Rope:
         twin(twin.inv_freq, twin.inv_freq.new_full((1, 1), position, dtype=torch.long))
         return twin.inv_freq  # type: ignore[no-any-return]
 
-    return Rope(frequencies(0), float(module.attention_scaling), frequencies(switch), switch)
+    return Rope(frequencies(0), number(module.attention_scaling), frequencies(switch), switch)
 
 
 def heads(attention: Any, **features: Any) -> Heads:
     num_heads = lora.base_of(attention.o_proj).in_features // attention.head_dim
     kv_heads = num_heads // attention.num_key_value_groups
-    return Heads(num_heads, kv_heads, attention.head_dim, float(attention.scaling), **features)
+    return Heads(num_heads, kv_heads, attention.head_dim, number(attention.scaling), **features)
 
 
 def layer_type(attention: Any) -> str:
@@ -106,7 +106,7 @@ def linear(
     replaced = [rows for module in modules if (rows := lora.trained_rows(module))]
     if replaced and role != "head":
         raise Unsupported("a projection has trainable tokens")
-    epilogue = Epilogue(float(scale), activation, gated)
+    epilogue = Epilogue(number(scale), activation, gated)
     return Linear(role, projections, epilogue, modules, doras, replaced=replaced[0] if replaced else None)
 
 
@@ -115,12 +115,12 @@ def norm(module: Any) -> Norm:
     if getattr(module, "weight", None) is None or not getattr(module, "with_scale", True):
         raise Unsupported("a norm has no weight")
     if type(module) is nn.LayerNorm:
-        return Norm(module.weight, float(module.eps), centered=True, bias=module.bias)
+        return Norm(module.weight, number(module.eps), centered=True, bias=module.bias)
     return Norm(module.weight, eps_of(module))
 
 
 def eps_of(rms_norm: Any) -> float:
-    return float(rms_norm.variance_epsilon if hasattr(rms_norm, "variance_epsilon") else rms_norm.eps)
+    return number(rms_norm.variance_epsilon if hasattr(rms_norm, "variance_epsilon") else rms_norm.eps)
 
 
 def activation(module: Any) -> Activation:
@@ -130,7 +130,14 @@ def activation(module: Any) -> Activation:
 
 
 def soft_cap(limit: float | None) -> Activation:
-    return IDENTITY if limit is None else Activation("soft_cap", float(limit))
+    return IDENTITY if limit is None else Activation("soft_cap", number(limit))
+
+
+def number(value: Any) -> float:
+    """The kernels keep it, and the guard does not see a tensor change in place."""
+    if isinstance(value, torch.Tensor):
+        raise Unsupported("one of the model's factors or limits is a tensor: make it a float")
+    return float(value)
 
 
 def _projection(module: Any) -> tuple[Projection, Dora | None]:
