@@ -104,6 +104,11 @@ def _with_learnt_multiplier(model):
     return model
 
 
+def _with_reversed_layers(model):
+    model.model.layers = model.model.layers[::-1]
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -115,6 +120,7 @@ def _with_learnt_multiplier(model):
         (lambda: _with_own_layer(tiny()), "down_proj, a Mine"),
         (lambda: get_peft_model(tiny(), LoraConfig(lora_bias=True)).eval(), "not plain LoRA"),
         (lambda: _with_learnt_multiplier(tiny("granite")), "is a tensor"),
+        (lambda: _with_reversed_layers(tiny()), "layer_idx"),
     ],
 )
 def test_what_it_does_not_know_rules_it_out(make, reason):

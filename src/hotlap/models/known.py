@@ -41,6 +41,7 @@ def check_modules(model: Any) -> None:
     check_class("the model", model)
     check_class("the base model", model.base_model)
     modules = [("the text model", body), ("lm_head", model.get_output_embeddings())]
+    places = []  # of the attention layers, in a cache
     for path, module in modules:
         module = base_of(module)
         if type(module) in (QuantizedLinear, QuantizedExperts):
@@ -50,10 +51,14 @@ def check_modules(model: Any) -> None:
         check_class(path, module)
         if not getattr(module, "is_causal", True):
             raise Unsupported("the model's attention is not causal")
+        if hasattr(module, "is_causal"):
+            places.append(module.layer_idx)
         for weight in module.parameters(recurse=False):
             if type(weight) is not nn.Parameter or weight.dtype != model.dtype or not weight.is_contiguous():
                 raise Unsupported(f"the weights of {path} are not plain, contiguous {model.dtype} tensors")
         modules += module.named_children()
+    if places != list(range(len(places))):
+        raise Unsupported("the layers were reordered: set each attention's layer_idx to its new place")
     if not all(getattr(config, "is_causal", True) for config in (model.config, body.config)):
         raise Unsupported("the model's attention is not causal")
     if foreign := Reach(model).foreign:
