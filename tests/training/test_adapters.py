@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, TrainableTokensConfig, get_peft_model
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
 import hotlap
@@ -173,3 +173,14 @@ def test_a_bad_choice_is_refused():
     with pytest.raises(ValueError, match="Length of `adapter_names`"):
         model.generate(**prompts(3, 3), adapter_names=["a"], max_new_tokens=1)
     assert calls(model) == (0, 1)
+
+
+def test_trainable_tokens_are_left_out_by_row_only_beside_lora():
+    plain = {"input_ids": [5, 6, 5], "max_new_tokens": 3}
+    beside_lora, by_themselves = (
+        hotlap.tune(train(get_peft_model(tiny(), config), 0).eval(), backends=["eager"], batch_sizes=[1])
+        for config in (lora(trainable_token_indices=[5]), TrainableTokensConfig("CAUSAL_LM", token_indices=[5]))
+    )
+    assert hotlap.generate(beside_lora, [plain], adapter="__base__")[0].tokens == alone(tiny(), plain)
+    with pytest.raises(HotlapError, match="cannot do for a TrainableTokensLayer"):
+        hotlap.generate(by_themselves, [plain], adapter="__base__")

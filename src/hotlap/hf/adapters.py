@@ -35,10 +35,12 @@ def is_only_active(model: nn.Module, name: str) -> bool:
 
 def check_mixable(model: nn.Module) -> None:
     """PEFT raises for some of these, and ignores the names for the others."""
-    for layer in _adapter_layers(model):
+    layers = _adapter_layers(model)
+    wrapped = [layer._modules.get("token_adapter") for layer in layers]  # Their wrapper takes the names for them.
+    for layer in layers:
         if layer.disable_adapters or getattr(layer, "merged", False):
             raise Unsupported("adapters are chosen by row while they are disabled or merged: enable and unmerge them")
-        if not compat.takes_adapter_names(layer) and not hasattr(layer, "trainable_tokens_delta"):
+        if not compat.takes_adapter_names(layer) and layer not in wrapped:
             raise Unsupported(f"adapters are chosen by row, which PEFT cannot do for a {type(layer).__name__}")
         if len(layer.active_adapters) > 1:
             raise Unsupported("adapters are chosen by row while several are active: make one of them the active one")
@@ -77,4 +79,4 @@ class MixedAdaptersRunner(ForwardRunner):
 
 
 def _adapter_layers(model: nn.Module) -> list[Any]:
-    return list(filter(compat.is_adapter, model.modules()))
+    return list(filter(compat.can_be_disabled, model.modules()))

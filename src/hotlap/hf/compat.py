@@ -207,6 +207,11 @@ def is_adapter(layer: nn.Module) -> bool:
     return "_disable_adapters" in vars(layer)
 
 
+def can_be_disabled(layer: nn.Module) -> bool:
+    """Some of PEFT's layers have the switch only in their class until it is first used."""
+    return is_adapter(layer) or hasattr(type(layer), "_disable_adapters")
+
+
 def takes_adapter_names(layer: nn.Module) -> bool:
     return any(kind.__name__ in ("LoraLayer", "AuxiliaryTrainingWrapper") for kind in type(layer).__mro__)
 
