@@ -13,6 +13,7 @@ import hotlap
 from hotlap.hf import compat
 from hotlap.layers import linear
 from hotlap.layers.quantized import QuantizedLinear
+from hotlap.llm.quantize import Quantized
 from hotlap.tuning.timing import Timing
 from hotlap.tuning.verify import relative_error
 from tests.models import calls, candidates, logits_of, prompts, reasons, tiny, winners
@@ -50,6 +51,13 @@ def test_steps_read_quantised_weights_and_the_report_says_what_that_changes(shap
     assert f"Quantised to {name}" in str(hotlap.report(model))
     assert (winners(model)[1], calls(model)) == (backend, (1, 0))
     assert torch.equal(logits_of(hotlap.untune(model), 2, input_ids=ids), stock)
+
+
+@pytest.mark.parametrize("target", ["attn.c_proj", "c_attn"])
+def test_dora_on_a_transposed_layer_keeps_its_norms(target):
+    config = LoraConfig(target_modules=[target], use_dora=True, fan_in_fan_out=True, task_type="CAUSAL_LM")
+    model, ids = get_peft_model(tiny("gpt2"), config).eval().get_base_model(), prompts(6)["input_ids"]
+    assert relative_error([Quantized(model, "int8").twin(ids).logits], [model(ids).logits]) < 0.02
 
 
 def test_gpt2s_transposed_layers_are_quantised_too():

@@ -49,6 +49,9 @@ class Quantized:
             return module
         if compat.is_adapter(module) and hasattr(module, "parameter_name"):  # It adds to the weights themselves.
             return module
+        # DoRA would transpose the weight, which the twin holds the other way round.
+        if getattr(module, "lora_variant", None) and type(module._modules.get("base_layer")) is Conv1D:
+            return module
         is_adapter = compat.is_adapter(module)
         children = {
             name: child if child is None or (is_adapter and name != "base_layer") else self._twin_of(child, kind)
