@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+from peft import LoraConfig, get_peft_model
 from triton.runtime.build import compile_module_from_src
 from triton.runtime.errors import OutOfResources
 
@@ -66,6 +67,16 @@ def test_searched_settings_are_recalled_unless_their_file_is_damaged(monkeypatch
     later = kernel_search.fused_runner(model, spec).launch
     assert [later.tiles(batch)["down"] == last for batch in (2, 9)] == [not damage] * 2
     assert list(later.searched) == ([] if damage else [2])
+
+
+def test_the_search_times_more_rows_than_there_are_tokens(monkeypatch):
+    model = get_peft_model(tiny(vocab_size=2), LoraConfig(target_modules=["embed_tokens"])).eval().get_base_model()
+    spec = cache_spec_of(model)
+    runner = kernel_search.fused_runner(model, spec)
+    monkeypatch.setattr(kernel_search, "capture", lambda step, share_with: step())
+    monkeypatch.setattr(kernel_search, "clock", lambda *_: 1.0)
+    with inference(model.device):
+        assert kernel_search.Sample(runner, spec).timer([1] * 3)(runner.launch.tiles(3)) == 1.0
 
 
 def test_settings_of_version_1_are_recalled_though_their_split_is_gone():

@@ -125,8 +125,9 @@ class Sample:
     def timer(self, contexts: list[int]) -> Callable[[Settings], float]:
         """The seconds of a step of decoding, on random entries, for sequences of these lengths."""
         device, spans, used = self.cache.spec.device, [], 1
+        vocabulary = len(self.runner.decoder.embedding.table)
         for index, context in enumerate(contexts):
-            sequence = TokenSequence.of(index, [index] * (context + 1), 1)
+            sequence = TokenSequence.of(index, [index % vocabulary] * (context + 1), 1)
             sequence.block_tables = [array("i", range(used, used := used + pages_for(context + 1)))]
             spans.append(Span(sequence, context, context + 1, 1, context + 1))
         self.cache.grow(0, used)
