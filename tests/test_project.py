@@ -65,6 +65,7 @@ def test_the_wheel_runs_the_main_job_from_another_folder(tmp_path):
     assert "--hot" in (tmp_path / "report.html").read_text() and (site / "bin" / "benchmark-all").exists()
 
 
+@pytest.mark.slow
 def test_a_language_model_is_tuned_without_triton():
     code = """if True:
         import sys; sys.modules["triton"] = None

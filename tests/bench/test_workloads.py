@@ -170,7 +170,7 @@ def test_a_resumed_sweep_runs_the_workloads_that_are_missing(mixed, tmp_path):
     storage.write(mixed, path := tmp_path / "rows.csv")
     loads = [workload("many"), workload("ragged")]
     task = Task(ModelSpec("m"), [Scenario(name, "static", loads, 64, 1, 0) for name in ("aot", "vanilla")])
-    _remaining(task, storage.Output(path, resume=True)).command(tmp_path)
+    _remaining(task, storage.Output(path, resume=True)).command(tmp_path, own_gpu=False)
     task = Task.read(tmp_path)
     assert [task.to_run(scenario, "c") for scenario in task.scenarios] == [[], [workload("ragged")]]
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, TrainableTokensConfig, get_peft_model
+from peft import LoraConfig, PromptTuningConfig, TrainableTokensConfig, get_peft_model
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
 import hotlap
@@ -160,6 +160,12 @@ def test_quantised_weights_mix_adapters_too():
     assert not torch.allclose(mixed[0], mixed[1], atol=0.01) and calls(model) == (2, 0) and "eager" not in notes(model)
 
 
+def test_only_lora_can_be_switched_off_by_a_request():
+    model = get_peft_model(tiny(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)).eval()
+    with pytest.raises(HotlapError, match="no LoRA adapters to choose from"):
+        hotlap.generate(hotlap.tune(model, backends=["eager"]), [[5]], adapter="__base__")
+
+
 def test_a_bad_choice_is_refused():
     model = hotlap.tune(with_three(), backends=["eager"])
     with pytest.raises(
@@ -182,5 +188,5 @@ def test_trainable_tokens_are_left_out_by_row_only_beside_lora():
         for config in (lora(trainable_token_indices=[5]), TrainableTokensConfig("CAUSAL_LM", token_indices=[5]))
     )
     assert hotlap.generate(beside_lora, [plain], adapter="__base__")[0].tokens == alone(tiny(), plain)
-    with pytest.raises(HotlapError, match="cannot do for a TrainableTokensLayer"):
+    with pytest.raises(HotlapError, match="no LoRA adapters to choose from"):
         hotlap.generate(by_themselves, [plain], adapter="__base__")

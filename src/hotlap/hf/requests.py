@@ -14,7 +14,7 @@ from hotlap.engine.choose import Filters
 from hotlap.engine.request_sampler import SamplingParams
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.hf import compat
-from hotlap.hf.adapters import adapters_of, check_mixable, is_only_active
+from hotlap.hf.adapters import NO_ADAPTER, adapters_of, check_mixable, is_only_active
 
 USUAL_NEW_TOKENS = 20  # as in generate()
 LONG_TEXT = 256  # tokens on which a request's processors are tried
@@ -126,7 +126,9 @@ class RequestReader:
         if name is None:
             return None
         if name not in self.adapters:
-            if name not in (known := adapters_of(self.model)):
+            if (known := adapters_of(self.model)) == [NO_ADAPTER]:
+                raise HotlapError(f"adapter={name!r}, but the model has no LoRA adapters to choose from: leave it out")
+            if name not in known:
                 raise HotlapError(f"the model has no LoRA adapter {name!r}: choose from {', '.join(known)}")
             is_active = is_only_active(self.model, name)
             if not is_active:

@@ -76,8 +76,9 @@ class Plan:
         if self.own_state:
             raise Unsupported(f"the model changes {self.own_state} in each call")
         is_current = self.built and not (quantized and quantized.is_stale)
-        self.was_touched = not (is_current and self.guard.holds())
-        if not self.was_touched:
+        holds = is_current and self.guard.holds()
+        self.was_touched = not holds and self.marks is not None  # Before the first call, tuning itself has touched it.
+        if holds:
             return
         self.marks = None
         if self.refusal and self.refusal.guard.holds():
