@@ -322,6 +322,10 @@ def test_the_client_raises_its_own_errors(api):
     assert raised.value.status_code == 413
 
 
+def test_the_client_is_the_first_to_drop_an_idle_connection(api):
+    assert api.server.http.config.timeout_keep_alive > 2 * openai.DEFAULT_CONNECTION_LIMITS.keepalive_expiry
+
+
 def test_a_body_of_unstated_length_has_the_same_limit(api):
     assert api.call("/v1/completions", iter([b" " * 60_000] * 2))[0] == 413
 

@@ -16,6 +16,8 @@ from hotlap.serve.translate import Served
 from hotlap.serve.worker import Worker
 
 GRACE_SECONDS = 600  # A client that has stopped reading must not keep the GPU for ever.
+# The client has to be the first to drop an idle connection, or a request may be lost on it. OpenAI's waits 5 seconds.
+KEEP_ALIVE_SECONDS = 75
 
 
 class Server:
@@ -33,6 +35,7 @@ class Server:
             log_level="warning",
             access_log=False,
             proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         self.http = uvicorn.Server(config)
