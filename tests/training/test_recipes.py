@@ -100,13 +100,16 @@ def run(words):
 
 def launch(words, *options):
     """Two CPU ranks on the loopback interface. The last option takes a free port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    # While it is bound and does not listen, the launcher can take the port, and no other test is given it.
+    held = socket.socket()
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind(("127.0.0.1", 0))
+    port = held.getsockname()[1]
     at = words.index("-m")
     line = [Path(sys.executable).with_name(words[0]), *words[1:at], *options, str(port), *words[at:]]
     settings = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "HF_HOME": "hf", "HF_HUB_OFFLINE": "1"}
     settings |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "src")}
-    with subprocess.Popen(line, env=os.environ | settings, stderr=subprocess.PIPE, text=True) as process:
+    with held, subprocess.Popen(line, env=os.environ | settings, stderr=subprocess.PIPE, text=True) as process:
         try:
             _, err = process.communicate(timeout=900)  # It only ends a hang.
         finally:
