@@ -26,9 +26,10 @@ BACKEND = "fused" if DEVICE == "cuda" else "eager"
 
 
 @pytest.fixture(autouse=True)
-def _fresh_accelerator():
+def _fresh_accelerator(monkeypatch):
     from accelerate.state import AcceleratorState
 
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # TRL reports each trainer.
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
 
