@@ -12,6 +12,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 import hotlap
+from hotlap.bench.loading import load_config, load_model
+from hotlap.bench.spec import ModelSpec
 from hotlap.engine.executor import Executor
 from hotlap.serve.adapters import parse_adapters, with_adapters
 from tests.models import DEVICE, calls, reasons
@@ -421,3 +423,21 @@ def test_an_adapter_that_requests_cannot_choose_is_refused_at_the_start():
     model = tuned(get_peft_model(small(), LoraConfig(r=4, use_dora=True), "dora").eval())
     with pytest.raises(hotlap.HotlapError, match="not plain LoRA"), serving(model, ("dora",)):
         pass
+
+
+def saved_adapters(folder, **configs):
+    small().save_pretrained(folder / "base")
+    for name, options in configs.items():
+        adapted = get_peft_model(small(), LoraConfig(r=4, **options))
+        adapted.active_peft_config.base_model_name_or_path = str(folder / "base")
+        adapted.save_pretrained(folder / name)
+    return {name: folder / name for name in configs}
+
+
+def test_an_adapters_folder_as_the_model_takes_no_more_adapters(tmp_path):
+    adapters = saved_adapters(tmp_path, own={}, other={})
+    spec = ModelSpec(str(adapters.pop("own")), "cpu")
+    model = load_model(spec, load_config(spec))
+    assert with_adapters(model, {}) is model
+    with pytest.raises(hotlap.HotlapError, match="is an adapter already"):
+        with_adapters(model, adapters)

@@ -30,9 +30,13 @@ def parse_adapters(texts: list[str], model_name: str) -> dict[str, Path]:
 
 
 def with_adapters(model: Any, adapters: dict[str, Path]) -> Any:
-    for index, (name, folder) in enumerate(adapters.items()):
-        from peft import PeftModel
+    if not adapters:
+        return model.eval()
+    from peft import PeftModel
 
+    if hasattr(model, "peft_config"):  # The model's own name is served with no adapter at all.
+        raise HotlapError("--model_id is an adapter already: give its base model, and both folders as --adapter")
+    for index, (name, folder) in enumerate(adapters.items()):
         try:
             if index == 0:
                 model = PeftModel.from_pretrained(model, folder, name, torch_device=str(model.device))
