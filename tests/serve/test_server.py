@@ -441,3 +441,12 @@ def test_an_adapters_folder_as_the_model_takes_no_more_adapters(tmp_path):
     assert with_adapters(model, {}) is model
     with pytest.raises(hotlap.HotlapError, match="is an adapter already"):
         with_adapters(model, adapters)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_changes_the_base_model_is_refused(tmp_path):
+    adapters = saved_adapters(
+        tmp_path, with_embeddings={"target_modules": ["embed_tokens"]}, pissa={"init_lora_weights": "pissa"}
+    )
+    with pytest.raises(hotlap.HotlapError, match='pissa" changes the base model'):
+        with_adapters(small(), adapters)

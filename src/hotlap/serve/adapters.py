@@ -8,6 +8,7 @@ from typing import Any
 from hotlap.errors import HotlapError, describe
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")  # PEFT makes module names of them.
+_ALONE = "serve it alone, as --model_id"
 
 
 def parse_adapters(texts: list[str], model_name: str) -> dict[str, Path]:
@@ -36,6 +37,8 @@ def with_adapters(model: Any, adapters: dict[str, Path]) -> Any:
 
     if hasattr(model, "peft_config"):  # The model's own name is served with no adapter at all.
         raise HotlapError("--model_id is an adapter already: give its base model, and both folders as --adapter")
+    weights = [weight for weight in model.parameters() if weight.dtype == model.dtype]  # Quantised ones have no norm.
+    norms = _norms(weights)
     for index, (name, folder) in enumerate(adapters.items()):
         try:
             if index == 0:
@@ -45,4 +48,12 @@ def with_adapters(model: Any, adapters: dict[str, Path]) -> Any:
         except Exception as error:
             message = f'--adapter "{folder}" did not load ({describe(error)}): give an adapter for this model'
             raise HotlapError(message) from None
+        if not _norms(weights).allclose(norms, rtol=0, atol=0, equal_nan=True):
+            raise HotlapError(f'--adapter "{folder}" changes the base model\'s weights, as PiSSA does: {_ALONE}')
     return model.eval()
+
+
+def _norms(weights: list[Any]) -> Any:
+    import torch
+
+    return torch.stack([torch.linalg.vector_norm(weight.detach(), dtype=torch.float32) for weight in weights])
