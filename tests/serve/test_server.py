@@ -450,3 +450,10 @@ def test_an_adapter_that_changes_the_base_model_is_refused(tmp_path):
     )
     with pytest.raises(hotlap.HotlapError, match='pissa" changes the base model'):
         with_adapters(small(), adapters)
+
+
+def test_adapters_that_copy_different_modules_are_refused(tmp_path):
+    adapters = saved_adapters(tmp_path, plain={}, with_head={"modules_to_save": ["lm_head"]})
+    with_adapters(small(), {"with_head": adapters["with_head"]})
+    with pytest.raises(hotlap.HotlapError, match="modules_to_save differ"):
+        with_adapters(small(), adapters)

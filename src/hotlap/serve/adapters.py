@@ -50,6 +50,9 @@ def with_adapters(model: Any, adapters: dict[str, Path]) -> Any:
             raise HotlapError(message) from None
         if not _norms(weights).allclose(norms, rtol=0, atol=0, equal_nan=True):
             raise HotlapError(f'--adapter "{folder}" changes the base model\'s weights, as PiSSA does: {_ALONE}')
+    copied = {frozenset(getattr(config, "modules_to_save", None) or ()) for config in model.peft_config.values()}
+    if len(copied) > 1:
+        raise HotlapError("PEFT cannot mix adapters whose modules_to_save differ: start a server for each")
     return model.eval()
 
 
