@@ -122,6 +122,19 @@ def test_requests_with_one_prompt_and_different_adapters_share_no_prefix(backend
     assert calls(model) == (1, 1)
 
 
+def test_the_dropout_of_an_adapter_that_is_not_the_active_one_is_left_to_stock():
+    found = []
+    for one in (model := hotlap.tune(with_three(), backends=["eager"]), with_three()):
+        torch.manual_seed(0)
+        one.add_adapter("new", lora(lora_dropout=0.5, init_lora_weights=False))  # It starts in training mode.
+        logits_of(one, **prompts(5))
+        torch.manual_seed(0)
+        found.append(logits_of(one, **prompts(5), adapter_names=["new"]))
+    assert torch.equal(*found) and calls(model) == (1, 1) and "lora_dropout.new.p=0.5" in reasons(model)
+    logits_of(model.eval(), **prompts(5), adapter_names=["new"])
+    assert calls(model) == (2, 1)
+
+
 def test_a_stream_takes_other_adapters_while_it_runs():
     model, stock = hotlap.tune(with_three(), backends=["eager"]), with_three()
     plain = {"input_ids": prompts(18)["input_ids"][0].tolist(), "max_new_tokens": 9}

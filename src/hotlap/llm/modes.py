@@ -22,6 +22,13 @@ def check_autocast(model_dtype: torch.dtype, dtypes: list[torch.dtype]) -> None:
             raise Unsupported(f"autocast to {dtype} is on for a {model_dtype} model: give both the same dtype")
 
 
+def check_adapters_dropout(model: nn.Module) -> None:
+    """For rows that choose their adapters. `training_problem` has tried only the active one."""
+    for culprit in _rates(model):
+        if ".lora_dropout." in culprit:
+            raise Unsupported(f"in training mode {culprit}: call model.eval(), or set every dropout to 0")
+
+
 def training_problem(model: Any) -> str | None:
     """It runs the model in both modes, since any code may ask which one it is in."""
     ids = random_prompt(model, PROMPT_TOKENS, [0])["input_ids"]

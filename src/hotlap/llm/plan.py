@@ -19,7 +19,7 @@ from hotlap.llm.backends import Eager, LanguageBackend
 from hotlap.llm.changes import changes, guard_of, needs_verifying, reasons_to_tune_again
 from hotlap.llm.late_checks import LateChecks, ShortOfMemory, unless_out_of_memory
 from hotlap.llm.mixed_adapters import mixed_checks
-from hotlap.llm.modes import check_autocast, training_problem
+from hotlap.llm.modes import check_adapters_dropout, check_autocast, training_problem
 from hotlap.llm.obstacles import check_loop, check_model
 from hotlap.llm.parts import Parts
 from hotlap.llm.reference_run import ignores_padding
@@ -105,6 +105,8 @@ class Plan:
 
     def mixing_adapters(self) -> LateChecks:
         """The checks, and with them the runners, for rows that have different adapters."""
+        if self.marks and self.marks.training:
+            check_adapters_dropout(self.parts.model)
         if self.mixed is None:
             is_fused = self.backends[1].name == "fused"
             try:
