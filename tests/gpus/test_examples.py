@@ -20,6 +20,8 @@ NOT_RUN = {
     r"--executor slurm": "needs a Slurm cluster",
     r"\bcompute-sanitizer |\bpython benchmarks/": "measures real models or a real GPU",
     r"--workload ": "a whole workload takes many minutes on a CPU; tests/bench/test_workloads.py runs short ones",
+    r"^hotlap serve |^curl ": "a server runs until it is stopped; tests/serve starts one on a free port, and calls it",
+    r"\bhotlap run (train\.py|lm_eval)": "needs a model that generates; tests/training/test_recipes.py runs it",
     r"-m venv |\bpip install |\bpytest ": "installs hotlap or starts these tests, as .ci/run does",
 }
 CLASSIFY = """
@@ -32,6 +34,9 @@ with torch.no_grad():
 FILES = {
     "classify.py": CLASSIFY,
     "photos/cat.jpg": "",
+    "package/module.py": "print('ran')",
+    "prompts.jsonl": '{"prompt": "w5 w6"}\n',
+    "prompts.txt": "w5 w6\n",
     "train.py": "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])",
     "train.sh": '#!/bin/sh\ntest "$1" -gt 0 && echo "$CUDA_VISIBLE_DEVICES"',
     "jobs.txt": "python train.py --seed 1\npython train.py --seed 2\n",
@@ -77,6 +82,7 @@ def test_shell_examples_run(machine, command):
     if watching := "--watch" in command:
         process.prints("\n").send_signal(signal.SIGINT)
     assert process.wait(900) == (130 if watching else 0), process.err
-    assert process.out and "Traceback" not in process.err
+    assert process.out or command.startswith("hotlap generate")  # Its answers go to a file.
+    assert "Traceback" not in process.err
     for name in re.findall(r"--(?:output|report|save) (\S+)", command):
         assert (machine.root / name).stat().st_size

@@ -48,13 +48,14 @@ def run(model, call):
 
 def compare(name, backend, seed, count, longest):
     rng, stock = random.Random(f"{name} {seed}"), tiny(name, seed=seed)
-    model, beams = hotlap.tune(copy.deepcopy(stock), strategy=backend), 0
+    model, fallbacks = hotlap.tune(copy.deepcopy(stock), strategy=backend), 0
     for index in range(count):
         call = draw_call(rng, stock, longest)
         (got, streamed), (want, want_streamed) = run(model, call), run(stock, call)
         torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-4, msg=lambda text, call=call: f"{call}\n{text}")
-        beams += "num_beams" in call
-        assert (streamed, calls(model)) == (want_streamed, (index + 1 - beams, beams)), call
+        needs_tokens = backend == "fused" and getattr(stock.config, "hidden_size_per_layer_input", 0) > 0
+        fallbacks += "num_beams" in call or (needs_tokens and "inputs_embeds" in call)
+        assert (streamed, calls(model)) == (want_streamed, (index + 1 - fallbacks, fallbacks)), call
     assert decode_graph(model)["winner"] == backend
     return model
 
