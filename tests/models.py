@@ -28,6 +28,11 @@ MINISTRAL3_ROPE = {
 MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 GEMMA4 = MIXED | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
 EXPERTS = {"num_experts": 5, "moe_intermediate_size": 24}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2, "linear_key_head_dim": 12, "linear_value_head_dim": 20,
+}  # fmt: skip
+SHARED_EXPERT = EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 40}
 SHAPES = {
     "llama": ("llama", {}),
     "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "num_key_value_heads": 1}),
@@ -68,8 +73,14 @@ SHAPES = {
     ),
     "gemma4-moe": ("gemma4_text", GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
     "mixtral": ("mixtral", {"num_local_experts": 3}),
-    "qwen2_moe": ("qwen2_moe", EXPERTS | {"num_experts_per_tok": 2, "shared_expert_intermediate_size": 40}),
+    "qwen2_moe": ("qwen2_moe", SHARED_EXPERT),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts_per_tok": 3, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen3_5": ("qwen3_5_text", HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT | {"layer_types": HYBRID["layer_types"][::-1]}),
+    "qwen3_next": (
+        "qwen3_next",
+        HYBRID | SHARED_EXPERT | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "mlp_only_layers": [1]},
+    ),
     "olmoe": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
     "gpt_oss": ("gpt_oss", MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2, "swiglu_limit": 1.0}),
     "opt": ("opt", {"ffn_dim": 72, "word_embed_proj_dim": 48}),
@@ -81,7 +92,9 @@ def sharpen(model, attention=1.5):
     """Weights that keep activations near unit size, and attention scores well away from uniform."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.dim() == 1:
+            if name.endswith("A_log"):  # Its state lasts for tens of tokens, and not for one.
+                weight.uniform_(-4.0, -2.0)
+            elif weight.dim() == 1:
                 weight.normal_(0.0 if "bias" in name else 1.0, 0.2)
             elif "embed" in name or ".wte" in name:
                 weight.normal_(0, 0.3 if model.config.tie_word_embeddings else 1.0)

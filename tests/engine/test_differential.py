@@ -79,13 +79,13 @@ def compare(monkeypatch, stock, backend, rounds, count, longest, **options):
     assert preemptions or any(cache.windows)  # Within a window, the pages hardly ever run out.
 
 
-@pytest.mark.parametrize("name", ["llama", "phi3", "gpt2", "gemma3"])
+@pytest.mark.parametrize("name", ["llama", "phi3", "gpt2", "gemma3", "qwen3_5"])
 def test_eager(monkeypatch, name):
     compare(monkeypatch, tiny(name), "eager", rounds=4, count=10, longest=60)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FUSED if DEVICE == "cuda" else ["qwen2"])
+@pytest.mark.parametrize("name", FUSED if DEVICE == "cuda" else ["qwen2", "qwen3_5"])
 def test_fused(monkeypatch, replayed, name):
     rounds, count = (6, 24) if DEVICE == "cuda" else (1, 7)
     compare(monkeypatch, tiny(name), "fused", rounds, count, longest=50)

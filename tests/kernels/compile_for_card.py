@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hotlap.engine.batch import InputBuffers
-from hotlap.engine.kv_cache import CacheSpec, KVCache, Paged
+from hotlap.engine.kv_cache import CacheSpec, KVCache, Paged, Recurrent
 from hotlap.kernels.gather import append_and_gather
 from hotlap.kernels.low_rank import LowRank
 from hotlap.kernels.mixed_low_rank import MixedLowRank, mixed_low_rank
@@ -23,6 +23,7 @@ from hotlap.kernels.settings import Card
 from hotlap.layers.attention import Attention
 from hotlap.layers.base import pieces_of
 from hotlap.layers.decoder import DRAFTS, FusedRunner, decode_shape
+from hotlap.layers.delta_net import DeltaNet
 from hotlap.llm.quantize import Quantized
 from hotlap.models.registry import read_model
 from tests.models import tiny, two_layers
@@ -42,11 +43,13 @@ def compile_step(card, shape, batch, dtype, quantize=None):
     model = tiny(shape[5:], dtype) if shape.startswith("tiny-") else two_layers(shape, dtype, "meta")
     decoder = read_model(Quantized(model, quantize).twin if quantize else model)
     heads = {one.layer: one.heads for one in pieces_of(decoder) if isinstance(one, Attention)}.values()
-    cache = KVCache(CacheSpec(tuple(Paged(*(one.kv_heads, one.head_dim) * 2) for one in heads), dtype, model.device))
+    paged = tuple(Paged(*(one.kv_heads, one.head_dim) * 2) for one in heads)
+    recurrent = tuple(Recurrent(0, *one.heads.shapes) for one in pieces_of(decoder) if isinstance(one, DeltaNet))
+    cache = KVCache(CacheSpec(paged, dtype, model.device, recurrent))
     runner = FusedRunner(decoder, card)
     shapes = [decode_shape(batch), *[DRAFTS] * (batch == 1), *runner.prefill_buckets()[-1:] * (not quantize)]
     for one in shapes:
-        runner.logits(runner(InputBuffers(1, model.device).load([], one), cache)[:batch])
+        runner.logits(runner(InputBuffers(cache.num_groups, model.device).load([], one), cache)[:batch])
 
 
 def compile_others(card):

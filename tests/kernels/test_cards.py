@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 # Between them they have the largest tiles and heads.
-LARGEST = ["llama-3.1-8b:64:bfloat16", "gemma-4-26b-a4b:1:bfloat16", "gpt-oss-20b:1:bfloat16:fp8", "others"]
+LARGEST = [
+    "llama-3.1-8b:64:bfloat16", "gemma-4-26b-a4b:1:bfloat16", "gpt-oss-20b:1:bfloat16:fp8",
+    "qwen3.5-35b-a3b:1:bfloat16", "others",
+]  # fmt: skip
 JOBS = [
     *LARGEST, "phi-3-mini:1:bfloat16", "phi-3-mini:8:bfloat16", "llama-3.1-8b:1:float16", "qwen3-0.6b:32:float32",
     "qwen3-0.6b:1:float32:int8", "gpt-oss-20b:256:bfloat16", "gpt2:1:bfloat16",
@@ -38,7 +41,8 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     alone = {"_embed", "_activate", "_sum_chunks", "_choose", "_gather"}
     overlapping = {
         "_gemv", "_gemm", "_norm", "_norm_qk", "_decode_attention", "_store_varlen", "_varlen_attention",
-        "_merge_varlen", "_expert_gemm", "_route", "_sort_pairs", "_shrink_mixed", "_expand_mixed",
+        "_merge_varlen", "_expert_gemm", "_route", "_sort_pairs", "_shrink_mixed", "_expand_mixed", "_delta_step",
+        "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_norm",
     }  # fmt: skip
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []

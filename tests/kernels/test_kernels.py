@@ -165,6 +165,9 @@ def attended(heads, query, key, value, positions, mask):
         (3, 3, 16, 0, [(20, 1), (3, 9)], None, 1, "BY_HEAD"),
         (4, 2, 16, 8, [(20, 1), (3, 9)], None, 1, "norms norms_values KEYS_AS_VALUES"),
         (4, 2, 16, 8, [(20, 1), (3, 9)], 7, 1, "norms QUERIES"),
+        (4, 2, 16, 4, [(20, 1), (3, 9)], None, 1, "norms offset GATED"),
+        (6, 2, 16, 4, [(40, 1), (5, 1), (0, 0)], None, 4, "GATED"),
+        (6, 2, 16, 4, [(40, 3)], None, 4, "GATED"),
         (7, 1, 512, 256, [(40, 1), (0, 0)], None, 8, "QUERIES"),  # Its splits are merged in two turns.
     ],
 )
@@ -226,6 +229,11 @@ def test_paged_attention(dtype, num_heads, kv_heads, size, pairs, spans, window,
     pages = Pages(addresses(*cache), ints(tables), ints(table_start), ints(list(map(sum, spans))), PAGE)
     out = qkv.new_full((tokens, num_heads * size), torch.nan)
     rows = qkv.flatten(1)[:, : heads.width].contiguous()
+    want = torch.cat(want)
+    if heads.layout is Layout.GATED:
+        gates = rand(dtype, tokens, num_heads, size)
+        rows = torch.cat([torch.cat([qkv[:, :num_heads], gates], 2).flatten(1), qkv[:, num_heads:].flatten(1)], 1)
+        want *= gates[:start].flatten(1).double().sigmoid()
     split = Split(splits, 16, 4, 2, block_m=32)
     arguments = rows, torch.cat([angles.cos(), angles.sin()], 1), pages, heads, out, split
     decodes = next((index for index, count in enumerate(counts) if count > 1), len(spans))
@@ -238,7 +246,7 @@ def test_paged_attention(dtype, num_heads, kv_heads, size, pairs, spans, window,
             *arguments, query_start=starts, sequences=range(decodes, len(spans)), max_query_len=48, pdl=PDL
         )
     found = [out[:start], cache.nan_to_num()]
-    assert relative_error(found, [torch.cat(want), want_cache.nan_to_num()]) < TOLERANCE[dtype]
+    assert relative_error(found, [want, want_cache.nan_to_num()]) < TOLERANCE[dtype]
     assert torch.equal(cache.isnan(), want_cache.isnan()) and not counters.any()
 
 
@@ -284,8 +292,8 @@ def test_the_last_norm_picks_its_rows(dtype):
 def test_an_update_is_normalised_added_and_scaled(dtype):
     x, parts, times = rand(dtype, 5, 40), rand(dtype, 5, 3, 40), rand(dtype, 1)
     post_norm, norm = Norm(rand(dtype, 40), 0.1, offset=1.0), Norm(rand(dtype, 40), 0.2)
-    update, total = Update(parts, post_norm, times), parts.double().sum(1)
-    want = (x + rms(total, post_norm)) * times
+    update, total = Update(parts, post_norm, times, gate=rand(dtype, 5, 1)), parts.double().sum(1)
+    want = (x + rms(total, post_norm) * update.gate.double().sigmoid()) * times
     found = [settle(x.clone(), update, pdl=PDL), normalize(x, update, norm, torch.empty_like(x), pdl=PDL), x]
     found.append(normalize(None, Update(parts), norm, torch.empty_like(x), pdl=PDL))
     assert relative_error(found, [want, rms(want, norm), want, rms(total, norm)]) < TOLERANCE[dtype]

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, DynamicCache
 import hotlap
 from hotlap.hf import compat
 from hotlap.kernels.activation import IDENTITY, Activation
+from hotlap.kernels.delta_net import DeltaHeads
 from hotlap.kernels.embed import Embedding
 from hotlap.kernels.experts import Stack
 from hotlap.kernels.linear import Epilogue
@@ -95,6 +96,11 @@ BUGS = {
     "mixtral: one expert": in_each(Routing, top_k=1),
     "qwen2_moe: no shared expert": in_each(MoE, shared=None),
     "qwen3_moe: weights that don't add up": in_each(Routing, renormalize=False),
+    "qwen3_5: a state that never decays": in_each(DeltaHeads, log_rates=lambda rates: rates - 99),
+    "qwen3_5: no bias on the decay": in_each(DeltaHeads, rate_biases=torch.zeros_like),
+    "qwen3_5: a mirrored convolution": in_each(DeltaHeads, convolution=lambda weight: weight.flip(2)),
+    "qwen3_5_moe: no shared expert": in_each(MoE, shared=None),
+    "qwen3_next: stacked projections": in_each(DeltaHeads, by_key_head=False),
     "olmoe: weights that add up": in_each(Routing, renormalize=True),
     "gpt_oss: no sinks": in_heads(sinks=None),
     "gpt_oss: no clamp": in_each(Activation, limit=swapping(1.0, 99.0)),

@@ -54,6 +54,7 @@ def shaped(name, dtype):
         ("qwen3-0.6b", torch.bfloat16, None),
         ("gemma-3-4b", torch.bfloat16, None),
         ("gpt2", torch.bfloat16, None),
+        ("qwen3.5-9b", torch.bfloat16, None),
         ("phi-3-mini", torch.bfloat16, "int8"),
         ("llama-3.2-1b", torch.bfloat16, "fp8"),
     ],
@@ -73,7 +74,7 @@ def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize
             run = plan.parts.expected(stock)
             logits, again = (run.replay(plan.parts, plan.runners, slice(None)) for _ in range(2))
             found = [(PREFILL, logits[:, PREFILL]), (DECODE, logits[:, DECODE])]
-            if len(logits) == 1:
+            if len(logits) == 1 and plan.runners.decode.checks_drafts:
                 found.append((slice(1, 6), run.replay(plan.parts, plan.runners, slice(1, 6), as_drafts=True)))
         assert torch.equal(logits, again)  # A result that moves is a race.
         for steps, got in found:
@@ -87,7 +88,13 @@ def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize
 
 @pytest.mark.parametrize(
     ("name", "quantize"),
-    [("qwen3-30b-a3b", None), ("gemma-4-26b-a4b", None), ("gpt-oss-20b", None), ("gpt-oss-20b", "int8")],
+    [
+        ("qwen3-30b-a3b", None),
+        ("gemma-4-26b-a4b", None),
+        ("gpt-oss-20b", None),
+        ("gpt-oss-20b", "int8"),
+        ("qwen3.5-35b-a3b", None),
+    ],
 )
 def test_a_fused_mixture_is_as_close_to_float32_as_stock_is(name, quantize):
     model = shaped(name, torch.bfloat16)

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from hotlap.hf.experts import experts_of
 
-_OUTPUTS = ("o_proj.weight", "down_proj.weight", "down_proj")
+_OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")
 _OUTPUT_NORMS = ("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")
 
 

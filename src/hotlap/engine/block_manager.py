@@ -26,6 +26,8 @@ def block_hashes(prompt: bytes, salt: bytes) -> tuple[bytes, ...]:
 class PagePool:
     """The pages of one group of layers. A page of a prompt that nobody uses is kept until its room is needed."""
 
+    grows_with_text = True
+
     def __init__(self, window: int | None) -> None:
         self.window = window
         self.refs: dict[int, int] = {}  # of the pages in use
@@ -35,6 +37,10 @@ class PagePool:
         self.hash_of: dict[int, bytes] = {}
         self.evictable: OrderedDict[int, None] = OrderedDict()  # the one that was let go first comes first
         self.copies: list[tuple[int, int]] = []
+
+    def missing(self, tokens: int, held: int) -> int:
+        """The pages that a sequence of this length needs beside the `held` ones."""
+        return pages_for(tokens) - held
 
     def first_needed(self, sequence: Sequence, position: int) -> int:
         """The first of its pages that the token at `position` reads."""
@@ -75,6 +81,15 @@ class PagePool:
                     self.free.append(page)
 
 
+class StatePool(PagePool):
+    """The recurrent layers' pages, of which a sequence takes two at once."""
+
+    grows_with_text = False
+
+    def missing(self, tokens: int, held: int) -> int:
+        return 0 if held else 2
+
+
 class BlockManager:
     """It lasts for one call, and so does what it knows about prefixes: the weights may change between calls."""
 
@@ -82,7 +97,7 @@ class BlockManager:
         """`forecast` tells how many more pages a group will soon need, so that the pool seldom has to move."""
         self.cache = cache
         self.forecast = forecast
-        self.pools = [PagePool(window) for window in cache.windows]
+        self.pools = self._empty_pools()
 
     @functools.cached_property
     def most_bytes(self) -> int:
@@ -112,7 +127,10 @@ class BlockManager:
             shared = [pool.share(pool.by_hash[key]) for key in hashes[first:whole]]
             sequence.block_tables.append(array("i", [NULL_PAGE] * first + shared))
         length = len(sequence.tokens)
-        needs = [self.most_pages(pool, sequence, length, chunk, whole) + spare_pages for pool in self.pools]
+        needs = [
+            self.most_pages(pool, sequence, length, chunk, whole) + spare_pages * pool.grows_with_text
+            for pool in self.pools
+        ]
         if not self._make_room(needs):
             self.free(sequence)
             return False
@@ -127,22 +145,23 @@ class BlockManager:
     @staticmethod
     def most_pages(pool: PagePool, sequence: Sequence, length: int, chunk: int, held: int = 0) -> int:
         """That it takes at once, beside the `held` ones, on its way to `length` in steps of `chunk` tokens."""
-        pages = pages_for(length) - held
+        pages = pool.missing(length, held)
         if pool.window is None or sequence.keeps_cache:
             return pages
         return min(pages, pages_for(pool.window + chunk) + 1)
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
         """Give it pages for its tokens up to `end`, if there is room."""
-        missing = pages_for(end) - len(sequence.block_tables[0])
-        if missing <= 0:
+        if pages_for(end) <= len(sequence.block_tables[0]):
             return True
+        needs = []
         for pool, table in zip(self.pools, sequence.block_tables, strict=True):
             pool.let_go(table, pool.first_needed(sequence, sequence.num_computed))
-        if not self._make_room([missing] * len(self.pools)):
+            needs.append(pool.missing(end, len(table)))
+        if not self._make_room(needs):
             return False
-        for pool, table, num_pages in zip(self.pools, sequence.block_tables, self.cache.num_pages, strict=True):
-            table.extend([pool.take(num_pages) for _ in range(missing)])
+        for group, (pool, table) in enumerate(zip(self.pools, sequence.block_tables, strict=True)):
+            table.extend([pool.take(self.cache.num_pages[group]) for _ in range(needs[group])])
         return True
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
@@ -171,7 +190,11 @@ class BlockManager:
         """With no page in use, give the memory back: it may be in a group that needs it less than another."""
         assert not self.pages_in_use
         self.cache.release()
-        self.pools = [PagePool(window) for window in self.cache.windows]
+        self.pools = self._empty_pools()
+
+    def _empty_pools(self) -> list[PagePool]:
+        pools = [PagePool(window) for window in self.cache.windows]
+        return [*pools, StatePool(None)] if self.cache.spec.recurrent else pools
 
     @staticmethod
     def _resumes_at(sequence: Sequence, cached_pages: int) -> int:
@@ -188,7 +211,7 @@ class BlockManager:
         if spare < 0:
             return False
         wishes = [
-            max(1 + len(pool.refs) + self.forecast(pool), int(pages * LEAST_GROWTH), need) - need
+            self._wanted(pool, pages, need) - need
             for pool, pages, need in zip(self.pools, cache.num_pages, least, strict=True)
         ]
         granted = min(1.0, spare / max(1, self._bytes(wishes)))
@@ -201,6 +224,10 @@ class BlockManager:
         else:
             return True
         return self._make_room(needs)
+
+    def _wanted(self, pool: PagePool, pages: int, need: int) -> int:
+        growth = LEAST_GROWTH if pool.grows_with_text or need > pages else 1
+        return max(1 + len(pool.refs) + self.forecast(pool), int(pages * growth), need)
 
     def _bytes(self, num_pages: list[int]) -> int:
         return sum(pages * size for pages, size in zip(num_pages, self.cache.page_bytes, strict=True))

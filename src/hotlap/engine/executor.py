@@ -29,7 +29,7 @@ def can_capture(spec: CacheSpec) -> bool:
 class Executor:
     def __init__(self, spec: CacheSpec) -> None:
         self.cache = KVCache(spec)
-        self.inputs = InputBuffers(len(self.cache.windows), spec.device)
+        self.inputs = InputBuffers(self.cache.num_groups, spec.device)
         self.notes: list[str] = []  # why steps ran without their CUDA graphs
         self.graphs: WeakKeyDictionary[ModelRunner, dict[Shape, Captured | None]] = WeakKeyDictionary()
         # All graphs share this one's memory pool. PyTorch would keep a dead graph's own pool reserved.

@@ -1,5 +1,7 @@
-"""The pages that hold keys and values. The pool grows on demand, and is given back."""
+"""The pages that hold keys and values, or recurrent states. The pool grows on demand, and is given back."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from hotlap.engine.batch import to_device
 PAGE_SIZE = 16  # tokens
 # No sequence ever gets page 0. Its first slot stays zero, for padding to read, and padding writes to its second.
 NULL_PAGE, ZERO_SLOT, TRASH_SLOT = 0, 0, 1
+STATE_DTYPE = torch.float32
 KEPT_BYTES = 2**31  # A larger pool is freed after its call.
 ACTIVATION_BYTES = 3 * 2**30  # are left free, or a quarter of what is free if that is less
 
@@ -33,11 +36,33 @@ class Paged(NamedTuple):
         return self.kv_heads * self.head_dim + self.value_heads * self.value_dim
 
 
+class Recurrent(NamedTuple):
+    """What one layer keeps per sequence, however long that is."""
+
+    place: int  # among all of the model's layers
+    inputs: tuple[int, ...]  # the shape of the last inputs of its convolution, which have the cache's dtype
+    state: tuple[int, ...]  # in float32
+
+    def nbytes(self, dtype: torch.dtype) -> int:
+        return math.prod(self.inputs) * dtype.itemsize + math.prod(self.state) * STATE_DTYPE.itemsize
+
+
 @dataclass(frozen=True)
 class CacheSpec:
     layers: tuple[Paged, ...]
     dtype: torch.dtype
     device: torch.device
+    recurrent: tuple[Recurrent, ...] = ()
+
+    @property
+    def places(self) -> list[int]:
+        """Of `layers`, among all of the model's."""
+        others = {layer.place for layer in self.recurrent}
+        return [place for place in range(len(self.layers) + len(others)) if place not in others]
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(layer.nbytes(self.dtype) for layer in self.recurrent)
 
     @property
     def windows(self) -> list[int | None]:
@@ -48,12 +73,17 @@ class CacheSpec:
         return tokens * self.dtype.itemsize * sum(layer.width for layer in self.layers)
 
     def bytes_read(self, tokens: int) -> int:
-        """By one row's attention at this context length."""
-        return self.dtype.itemsize * sum(layer.width * min(tokens, layer.window or tokens) for layer in self.layers)
+        """By one row at this context length."""
+        entries = sum(layer.width * min(tokens, layer.window or tokens) for layer in self.layers)
+        return entries * self.dtype.itemsize + self.state_bytes
 
 
 class KVCache:
-    """A layer's keys, and its values, are one tensor [pages * heads * PAGE_SIZE, size]. A slot is a token's place."""
+    """A layer's keys, and its values, are one tensor [pages * heads * PAGE_SIZE, size]. A slot is a token's place.
+
+    Recurrent layers are one more group, the last, in which a page is a whole state. A sequence has two: a step reads
+    the first and writes the second, so that it can be repeated.
+    """
 
     def __init__(self, spec: CacheSpec) -> None:
         self.spec = spec
@@ -63,8 +93,11 @@ class KVCache:
             PAGE_SIZE * spec.dtype.itemsize * sum(layer.width for layer in spec.layers if layer.window == window)
             for window in self.windows
         ]
-        self._addresses = torch.zeros(len(spec.layers), 2, dtype=torch.int64, device=spec.device)
-        self.addresses = self._addresses.unbind()  # of each layer's keys and values, for the kernels
+        self.page_bytes += [spec.state_bytes] * bool(spec.recurrent)
+        self.num_groups = len(self.page_bytes)
+        self._addresses = torch.zeros(len(spec.layers) + len(spec.recurrent), 2, dtype=torch.int64, device=spec.device)
+        self.addresses = self._addresses[: len(spec.layers)].unbind()  # of each layer's keys and values, for kernels
+        self.state_addresses = self._addresses[len(spec.layers) :].unbind()
         self.epoch = 0  # It counts the releases, after which no page is valid.
         self.release()
 
@@ -74,9 +107,14 @@ class KVCache:
 
     def release(self) -> None:
         self.epoch += 1
-        self.num_pages = [1] * len(self.windows)
+        self.num_pages = [1] * self.num_groups
         self.keys = [self._pool(1, layer.kv_heads, layer.head_dim).zero_() for layer in self.spec.layers]
         self.values = [self._pool(1, layer.value_heads, layer.value_dim).zero_() for layer in self.spec.layers]
+        zeros = functools.partial(torch.zeros, device=self.spec.device)
+        self.states = [
+            [zeros(1, *layer.inputs, dtype=self.spec.dtype), zeros(1, *layer.state, dtype=STATE_DTYPE)]
+            for layer in self.spec.recurrent
+        ]
         self._note_addresses()
 
     def most_bytes(self) -> int:
@@ -95,6 +133,11 @@ class KVCache:
                         grown = self._pool(num_pages, heads, pools[index].shape[1])
                         grown[:used] = pools[index][:used]
                         pools[index] = grown
+            for pair in self.states if group == len(self.windows) else ():
+                for index in range(len(pair)):
+                    grown = pair[index].new_empty(num_pages, *pair[index].shape[1:])
+                    grown[:old_pages] = pair[index][:old_pages]
+                    pair[index] = grown
             self.num_pages[group] = num_pages
         finally:
             self._note_addresses()
@@ -114,7 +157,8 @@ class KVCache:
         return pool
 
     def _note_addresses(self) -> None:
-        pairs = [(keys.data_ptr(), values.data_ptr()) for keys, values in zip(self.keys, self.values, strict=True)]
+        pools = [*zip(self.keys, self.values, strict=True), *self.states]
+        pairs = [(first.data_ptr(), second.data_ptr()) for first, second in pools]
         self._addresses.copy_(to_device(pairs, torch.int64, self.spec.device))
 
 

@@ -115,6 +115,9 @@ class Scheduler:
             sequence.num_computed = end - len(drafts)
             if start < sequence.prompt_len:
                 self.blocks.publish(sequence, start, end)
+        if self.cache.spec.recurrent:
+            for span in step.spans:
+                span.sequence.block_tables[-1].reverse()  # This step reads the state that the last one wrote.
         return step.spans
 
     def _restart_outdated(self) -> None:
@@ -203,7 +206,8 @@ class Scheduler:
             switch = self.policy.rope_switch
             salt = b"long" if switch is not None and sequence.rope_len > switch else b""
             salt += b" adapter %d" % sequence.adapter
-            shares = sequence.shares_prefix and self.policy.use_cache
+            # A recurrent state is kept only for a sequence's last token, so none could start from a prefix.
+            shares = sequence.shares_prefix and self.policy.use_cache and not self.cache.spec.recurrent
             prompt = sequence.tokens[: sequence.prompt_len].tobytes()
             sequence.block_hashes = block_hashes(prompt, salt) if shares else ()
         return sequence.block_hashes
@@ -247,8 +251,7 @@ class _Step:
 
     def add(self, span: Span) -> None:
         self.spans.append(span)
-        tables = span.sequence.block_tables
-        self.entries_left -= len(tables) * len(tables[0])
+        self.entries_left -= sum(map(len, span.sequence.block_tables))
         if span.end - span.start > 1:
             self.tokens_left -= span.end - span.start
 

@@ -20,6 +20,8 @@ from hotlap.guard.slots import ABSENT, Entry, Slot, SlotCheck
 
 ENTRIES = ("forward", "__call__", "__getattr__", "__getitem__", "__iter__", "__len__")
 LIBRARIES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", "numpy", "typing_extensions", "hotlap"}
+# transformers calls these in place of its own functions wherever they are installed.
+_KERNEL_PACKAGES = {"fla", "causal_conv1d"}
 # Functions of these modules are watched, but not read: they mention half of their library.
 _PLUMBING = {"utils", "modeling_utils", "overrides", "module", "logging"}
 _code_of = operator.attrgetter("__code__")
@@ -209,6 +211,8 @@ def _is_patch(value: Any, home: str, holder: Any) -> bool:
         value = value.fget if isinstance(value, property) else value.__func__
     if isinstance(value, functools.partial) or is_users(value):
         return True
+    if home == "transformers.integrations.hub_kernels" and package_of(module_of(value)) in _KERNEL_PACKAGES:
+        return False
     # transformers' integrations hold the functions of other packages, such as FlashAttention's.
     imports_others = isinstance(holder, dict | types.ModuleType) and not home.startswith(
         ("transformers.models.", "torch")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import GenerationConfig, GenerationMixin
+from transformers.cache_utils import LinearAttentionLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from hotlap.guard.origin import module_of
@@ -33,11 +34,28 @@ def cache_in(arguments: dict[str, Any]) -> Any:
 
 
 def storing_layers(cache: Any) -> list[Any]:
-    """Without the last ones that read an earlier layer's keys, for which some releases keep an empty place."""
-    layers = list(cache.layers)
+    """Of keys. The last layers may read an earlier one's, and some releases keep an empty place for them."""
+    layers = [layer for layer in cache.layers if not is_recurrent(layer)]
     while layers and type(layers[-1]).__name__ == "DummyLayer":
         layers.pop()
     return layers
+
+
+def is_recurrent(layer: Any) -> bool:
+    """Whether this layer of a cache holds one convolution's inputs and one state, and no history of them."""
+    return type(layer) is LinearAttentionLayer and layer.number_of_states == 1 and not layer.record_past
+
+
+def states_of(layer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The convolution's last inputs [rows, channels, width], and the state [rows, heads, keys, values]."""
+    return layer.conv_states[0], layer.recurrent_states[0]
+
+
+def set_states(layer: Any, inputs: torch.Tensor, state: torch.Tensor, length: int) -> None:
+    layer.update_conv_state(inputs)
+    layer.update_recurrent_state(state)
+    if hasattr(layer, "cumulative_length_linear"):
+        layer.cumulative_length_linear.fill_(length)
 
 
 def positions_of(config: Any) -> int:

@@ -25,6 +25,9 @@ class ForwardRunner(ModelRunner):
         """Without `may_pad`, only sequences of equal lengths share a rectangle."""
         self.forward = PagedForward(model, spec)
         self.may_pad = may_pad
+        self.is_recurrent = bool(spec.recurrent)
+        if self.is_recurrent:
+            self.checks_drafts = False  # A state cannot take a wrong draft back.
         self.rope_switch = compat.long_rope_switch(model.config) or math.inf
 
     def __call__(self, batch: Batch, cache: KVCache) -> torch.Tensor:
@@ -50,7 +53,8 @@ class ForwardRunner(ModelRunner):
         self.rope_switch = compat.long_rope_switch(model.config) or math.inf
 
     def run_rectangle(self, rows: Rows, cache: KVCache, **options: Any) -> torch.Tensor:
-        return self.forward(rows, list(zip(cache.keys, cache.values, strict=True)), **options)  # type: ignore[no-any-return]
+        layers = list(zip(cache.keys, cache.values, strict=True))
+        return self.forward(rows, layers, states=cache.states, **options)  # type: ignore[no-any-return]
 
     def rope_len_to_force(self, spans: list[Span]) -> int | None:
         """Where the rope would pick its frequencies by another length than the spans' own."""
@@ -102,7 +106,9 @@ class ForwardRunner(ModelRunner):
 
     def _kind(self, span: Span) -> tuple[int, ...]:
         """Only spans of one kind can share a rectangle."""
-        lengths = () if self.may_pad else (span.start, span.end)
+        lengths: tuple[int, ...] = () if self.may_pad else (span.start, span.end)
+        if self.is_recurrent and span.start:  # Padding would come between its state and its new tokens.
+            lengths += (_query_len(span),)
         return span.rope_len > self.rope_switch, _query_len(span) == 1, *lengths
 
 

@@ -1,12 +1,14 @@
 """Runs a model's own `forward` on the paged cache. The model sees a rectangle that is padded on the left."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionLayer
 
 from hotlap.engine.kv_cache import NULL_PAGE, PAGE_SIZE, TRASH_SLOT, ZERO_SLOT, CacheSpec, pool_rows
+from hotlap.hf.compat import set_states, states_of
 from hotlap.hf.forward import Forward
 
 
@@ -79,20 +81,32 @@ class PagedForward(nn.Module):
         self.call = Forward(model)
         self.groups = [spec.windows.index(layer.window) for layer in spec.layers]
         self.heads = [(layer.kv_heads, layer.value_heads) for layer in spec.layers]
+        self.num_groups = len(spec.windows)
+        self.recurrent_places = [layer.place for layer in spec.recurrent]
 
     def forward(
-        self, rows: Rows, layers: list[Any], keep: int = 1, padded: bool = True, rope_len: int | None = None
+        self,
+        rows: Rows,
+        layers: list[Any],
+        keep: int = 1,
+        padded: bool = True,
+        rope_len: int | None = None,
+        states: Sequence[list[torch.Tensor]] = (),
     ) -> torch.Tensor:
         """Return the last `keep` logits [rows, keep, vocabulary].
 
         `layers` has each layer's keys and values, or a tensor of their addresses. With `rope_len`, the first query
         must be padding: it gets that length's last position, because a rope picks its frequencies by the largest.
+        `states` has the recurrent layers' pools. A row that goes on from a state must have no padding in its queries.
         """
         num_queries = rows.inputs.shape[1]
         positions = rows.columns - (rows.columns.shape[0] - rows.seq_lens[:, None])
         live = positions >= 0
         positions = positions.clamp(min=0)
-        cache = Cache(layers=self._views(rows, layers, positions, live))
+        views: list[Any] = self._views(rows, layers, positions, live)
+        for place, pools in zip(self.recurrent_places, states, strict=True):
+            views.insert(place, _recurrent_layer(rows, pools))
+        cache = Cache(layers=views)
         if rows.num_masked is not None:
             live = live & (positions >= rows.num_masked[:, None])
             positions = (positions - rows.num_masked[:, None]).clamp(min=0)
@@ -101,10 +115,14 @@ class PagedForward(nn.Module):
         query_positions = positions[:, -num_queries:]
         if rope_len is not None:
             query_positions = nn.functional.pad(query_positions[:, 1:], (1, 0), value=rope_len - 1)
-        return self.call(rows.inputs, query_positions, mask, cache, keep)
+        logits = self.call(rows.inputs, query_positions, mask, cache, keep)
+        for place, pools in zip(self.recurrent_places, states, strict=True):
+            for pool, new in zip(pools, states_of(views[place]), strict=True):
+                pool[rows.block_tables[rows.table_starts[-1] + 1]] = new
+        return logits
 
     def _views(self, rows: Rows, layers: list[Any], positions: torch.Tensor, live: torch.Tensor) -> list[_View]:
-        pages = rows.block_tables[rows.table_starts[:, :, None] + positions // PAGE_SIZE].long()
+        pages = rows.block_tables[rows.table_starts[: self.num_groups, :, None] + positions // PAGE_SIZE].long()
         read = torch.where(live & (pages != NULL_PAGE), pages * PAGE_SIZE + positions % PAGE_SIZE, ZERO_SLOT)
         if isinstance(layers[0], torch.Tensor):
             slots = read.unbind()
@@ -121,3 +139,14 @@ class PagedForward(nn.Module):
                     in_pool[group, heads] = pool_rows(read[group], heads), pool_rows(write[group], heads)
             views.append(_IndexedView(pools, [in_pool[group, heads] for heads in both_heads]))
         return views
+
+
+def _recurrent_layer(rows: Rows, pools: list[torch.Tensor]) -> LinearAttentionLayer:
+    """With copies of the rows' states, which the model changes in place. A new sequence starts from zeros."""
+    is_new = rows.seq_lens == rows.query_lens
+    inputs, state = (pool[rows.block_tables[rows.table_starts[-1]]] for pool in pools)
+    inputs[is_new] = 0
+    state[is_new] = 0
+    layer = LinearAttentionLayer()
+    set_states(layer, inputs, state, len(rows.columns) - rows.inputs.shape[1])
+    return layer

@@ -8,6 +8,7 @@ import torch
 from hotlap.engine.batch import Batch, Shape
 from hotlap.engine.kv_cache import CacheSpec, KVCache
 from hotlap.engine.sequence import Span
+from hotlap.errors import Unsupported
 from hotlap.hf import compat
 from hotlap.hf.forward_runner import MOST_CELLS, ForwardRunner
 from hotlap.hf.paged_forward import Rows
@@ -23,6 +24,8 @@ class ReplayedRunner(ForwardRunner):
     most_rows = MOST_GRAPH_ROWS
 
     def __init__(self, model: Any, spec: CacheSpec, may_pad: bool) -> None:
+        if spec.recurrent:
+            raise Unsupported("it does not keep recurrent states")
         super().__init__(model, spec, may_pad)
         self.positions = compat.positions_of(model.config)
         self.by_address = spec.device.type == "cuda"

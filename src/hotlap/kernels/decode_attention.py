@@ -16,6 +16,7 @@ from hotlap.kernels.paged import (
     Split,
     cache_pointers,
     entry_offsets,
+    gated,
     inverse_rms,
     merge_splits,
     pairing,
@@ -49,14 +50,14 @@ def _absorb(m, l, acc, query, key, value, live, scale, SOFT_CAP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["window"])
 def _decode_attention(
-    QKV, ROTATION, Q_GAIN, K_GAIN, SINKS, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, PARTIAL, ARRIVED, OUT,
+    QKV, GATES, ROTATION, Q_GAIN, K_GAIN, SINKS, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, PARTIAL, ARRIVED, OUT,
     window, scale, eps,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
     STRIDE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OFFSET: tl.constexpr,
-    STORES: tl.constexpr, KEY_AT: tl.constexpr, VALUE_AT: tl.constexpr, NORMS_VALUES: tl.constexpr,
-    GROUP: tl.constexpr, SOFT_CAP: tl.constexpr, BETA: tl.constexpr, GROWTH_LENGTH: tl.constexpr,
-    BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr, PDL: tl.constexpr,
+    STORES: tl.constexpr, KEY_AT: tl.constexpr, VALUE_AT: tl.constexpr, KV_STRIDE: tl.constexpr,
+    NORMS_VALUES: tl.constexpr, GROUP: tl.constexpr, SOFT_CAP: tl.constexpr, BETA: tl.constexpr,
+    GROWTH_LENGTH: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    SPLITS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     unit = tl.program_id(0)
     split = tl.program_id(1)
@@ -82,14 +83,15 @@ def _decode_attention(
     wait_for_inputs(PDL)
 
     # All loads come before their first use, so that they share one trip to memory.
-    queries = QKV + sequence * WIDTH + (head * GROUP + g) * STRIDE
+    first_query = sequence * WIDTH + head * GROUP * STRIDE
+    queries = QKV + first_query + g * STRIDE
     turned = d < 2 * PAIRS
     partner, pair, is_first = pairing(d, PAIRS, INTERLEAVED)
     rotation = ROTATION + sequence * 2 * PAIRS + pair
     query = tl.load(queries + d, (g < GROUP) & (d < SIZE), 0.0)
     query_partner = tl.load(queries + partner, (g < GROUP) & turned, 0.0)
     if STORES:
-        new = QKV + sequence * WIDTH + head * STRIDE
+        new = QKV + sequence * WIDTH + head * KV_STRIDE
         new_key = tl.load(new + KEY_AT + d, d < SIZE, 0.0)
         key_partner = tl.load(new + KEY_AT + partner, turned, 0.0)
         new_value = tl.load(new + VALUE_AT + d, d < SIZE, 0.0)
@@ -126,7 +128,8 @@ def _decode_attention(
 
     out = OUT + unit * GROUP * SIZE
     if SPLITS == 1:
-        tl.store(out + g * SIZE + d, acc / l[:, None], (g < GROUP) & (d < SIZE))
+        live = (g < GROUP) & (d < SIZE)
+        tl.store(out + g * SIZE + d, gated(acc / l[:, None], GATES, first_query + g * STRIDE + d, live), live)
     else:
         partial = PARTIAL + unit * GROUP * SPLITS * (SIZE + 16)
         mine = partial + (g * SPLITS + split) * (SIZE + 16)
@@ -135,7 +138,7 @@ def _decode_attention(
         tl.store(mine + SIZE + 1, l[:, None], g < GROUP)
         tl.debug_barrier()  # One thread announces the split, so all must have written theirs.
         if tl.atomic_add(ARRIVED + unit, 1, sem="acq_rel") == SPLITS - 1:
-            merge_splits(partial, out, GROUP, BLOCK_G, SIZE, BLOCK_D, SPLITS)
+            merge_splits(partial, out, GATES, first_query, GROUP, BLOCK_G, SIZE, BLOCK_D, SPLITS)
             tl.store(ARRIVED + unit, 0)
 
 
@@ -170,8 +173,8 @@ def decode_attention(
     block_g = triton.next_power_of_2(heads.group)
     merged_heads = max(1, MERGED_AT_ONCE // (split.num_splits * triton.next_power_of_2(heads.head_dim)))
     _decode_attention[units, split.num_splits](
-        qkv, rotation, *heads.gains, heads.sinks, pages.addresses, pages.block_tables, pages.table_start,
-        pages.seq_lens, partial, arrived, out, *heads.scalars,
+        qkv, heads.gates_in(qkv), rotation, *heads.gains, heads.sinks, pages.addresses, pages.block_tables,
+        pages.table_start, pages.seq_lens, partial, arrived, out, *heads.scalars,
         **constants, **heads.store_constants, **heads.score_constants, STORES=heads.layout is not Layout.QUERIES,
         BLOCK_G=min(block_g, merged_heads), BLOCK_M=max(16, block_g), BLOCK_N=split.block_n, SPLITS=split.num_splits,
         PREFETCH=int(units * split.num_splits <= PREFETCH_UP_TO),

@@ -24,11 +24,12 @@ class Norm(NamedTuple):
 
 
 class Update(NamedTuple):
-    """What a layer has left to do to the residual stream: x = (x + norm(sum of parts)) * times."""
+    """What a layer has left to do to the residual stream: x = (x + sigmoid(gate) * norm(sum of parts)) * times."""
 
     parts: torch.Tensor  # [tokens, parts, size]
     norm: Norm | None = None
     times: torch.Tensor | None = None  # one element
+    gate: torch.Tensor | None = None  # [tokens, 1]
 
 
 @triton.jit
@@ -41,7 +42,7 @@ def load_gain(GAIN, column, inside, OFFSET: tl.constexpr):
 
 @triton.jit
 def _norm(
-    X, PARTS, POST_GAIN, TIMES, ROWS, GAIN, BIAS, Y, post_eps, eps,
+    X, PARTS, POST_GAIN, TIMES, GATE, ROWS, GAIN, BIAS, Y, post_eps, eps,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, NUM_PARTS: tl.constexpr, POST_OFFSET: tl.constexpr,
     OFFSET: tl.constexpr, CENTERED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -68,6 +69,8 @@ def _norm(
             total += tl.load(parts + part * SIZE, inside, 0.0).to(tl.float32)
         if POST_GAIN is not None:
             total *= tl.rsqrt(tl.sum(total * total) / SIZE + post_eps) * post_gain
+        if GATE is not None:
+            total *= tl.sigmoid(tl.load(GATE + row).to(tl.float32))
         x += total
         if TIMES is not None:
             x *= tl.load(TIMES).to(tl.float32)
@@ -120,7 +123,7 @@ def _launch(
     pdl: bool,
 ) -> None:
     count, size = out.shape
-    parts, post, times = update or (None, None, None)
+    parts, post, times, gate = update or (None, None, None, None)
     assert x is None or (x.is_contiguous() and x.shape[1] == size)
     assert parts is None or (parts.is_contiguous() and parts.shape[::2] == (out if x is None else x).shape)
     assert post is None or (post.is_rms and post.gain.shape == (size,))
@@ -128,7 +131,7 @@ def _launch(
     post_gain, post_eps, post_offset = post[:3] if post else (None, 0.0, 0.0)
     block = triton.next_power_of_2(size)
     _norm[(count,)](
-        x, parts, post_gain, times, rows, gain, bias, out, post_eps, eps,
+        x, parts, post_gain, times, gate, rows, gain, bias, out, post_eps, eps,
         size, block, 0 if parts is None else parts.shape[1], post_offset, offset, centered, pdl,
         num_warps=16 if count <= 64 else min(16, max(4, block // 512)), launch_pdl=pdl,
     )  # fmt: skip

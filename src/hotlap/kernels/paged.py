@@ -31,6 +31,7 @@ class Layout(enum.Enum):
     STACKED = enum.auto()  # all queries, all keys, all values
     BY_HEAD = enum.auto()  # each head's query, key and value in turn
     KEYS_AS_VALUES = enum.auto()  # all queries, and all keys, which are the values too
+    GATED = enum.auto()  # each head's query and the gate of its result in turn, all keys, all values
     QUERIES = enum.auto()  # An earlier layer has stored the keys and values.
 
 
@@ -64,7 +65,15 @@ class Heads:
     def width(self) -> int:
         """Of a row of the input."""
         others = {Layout.KEYS_AS_VALUES: 1, Layout.QUERIES: 0}.get(self.layout, 2)
-        return (self.num_heads + others * self.kv_heads) * self.head_dim
+        return self.query_width + others * self.kv_heads * self.head_dim
+
+    @property
+    def query_width(self) -> int:
+        return self.num_heads * self.head_dim * (2 if self.layout is Layout.GATED else 1)
+
+    def gates_in(self, qkv: torch.Tensor) -> torch.Tensor | None:
+        """They lie in it as the queries do in `qkv`."""
+        return qkv[:, self.head_dim :] if self.layout is Layout.GATED else None
 
     @property
     def gains(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -83,7 +92,7 @@ class Heads:
             "BLOCK_D": max(16, triton.next_power_of_2(self.head_dim)),
             "PAGE": pages.page_size,
             "WIDTH": self.width,
-            "STRIDE": self.head_dim * (3 if self.layout is Layout.BY_HEAD else 1),
+            "STRIDE": self.head_dim * {Layout.BY_HEAD: 3, Layout.GATED: 2}.get(self.layout, 1),
             "PAIRS": rotation.shape[2],
             "INTERLEAVED": self.interleaved,
             "OFFSET": self.norms[0].offset if self.norms else 0.0,
@@ -93,10 +102,10 @@ class Heads:
     def store_constants(self) -> dict[str, int]:
         """For those that store new entries: where the first head's key and value start in a row."""
         if self.layout is Layout.BY_HEAD:
-            key, value = self.head_dim, 2 * self.head_dim
+            key, value, stride = self.head_dim, 2 * self.head_dim, 3 * self.head_dim
         else:
-            key, value = self.num_heads * self.head_dim, self.width - self.kv_heads * self.head_dim
-        return {"KEY_AT": key, "VALUE_AT": value, "NORMS_VALUES": self.norms_values}
+            key, value, stride = self.query_width, self.width - self.kv_heads * self.head_dim, self.head_dim
+        return {"KEY_AT": key, "VALUE_AT": value, "KV_STRIDE": stride, "NORMS_VALUES": self.norms_values}
 
     @property
     def score_constants(self) -> dict[str, float]:
@@ -171,9 +180,16 @@ def rotate(
 
 
 @triton.jit
+def gated(result, GATES, at, live):
+    if GATES is not None:
+        result *= tl.sigmoid(tl.load(GATES + at, live, 0.0).to(tl.float32))
+    return result
+
+
+@triton.jit
 def merge_splits(
-    partial, out, GROUP: tl.constexpr, BLOCK_G: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
-    SPLITS: tl.constexpr,
+    partial, out, GATES, first_gate, GROUP: tl.constexpr, BLOCK_G: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK_D: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`partial` is [GROUP, SPLITS, SIZE + 16]: each split's `acc`, then its `m` and its `l`."""
     d = tl.arange(0, BLOCK_D)[None, None, :]
@@ -186,4 +202,5 @@ def merge_splits(
         l = tl.load(rows + SIZE + 1, cache_modifier=".cg")
         alpha = tl.exp(m - tl.max(m, 1, keep_dims=True))
         result = tl.sum(acc * alpha, 1, keep_dims=True) / tl.maximum(tl.sum(l * alpha, 1, keep_dims=True), 1e-30)
-        tl.store(out + g * SIZE + d, result, (g < GROUP) & (d < SIZE))
+        live = (g < GROUP) & (d < SIZE)
+        tl.store(out + g * SIZE + d, gated(result, GATES, first_gate + g * 2 * SIZE + d, live), live)

@@ -15,6 +15,7 @@ from hotlap.kernels.paged import (
     Split,
     cache_pointers,
     entry_offsets,
+    gated,
     inverse_rms,
     merge_splits,
     pairing,
@@ -45,7 +46,8 @@ def _store_varlen(
     QKV, ROTATION, GAIN, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, QUERY_START, first_seq, eps,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
     STRIDE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OFFSET: tl.constexpr,
-    KEY_AT: tl.constexpr, VALUE_AT: tl.constexpr, NORMS_VALUES: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
+    KEY_AT: tl.constexpr, VALUE_AT: tl.constexpr, KV_STRIDE: tl.constexpr, NORMS_VALUES: tl.constexpr,
+    TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     sequence = first_seq + tl.program_id(0) // KV_HEADS
     head = tl.program_id(0) % KV_HEADS
@@ -61,7 +63,7 @@ def _store_varlen(
         row = (start + token).to(tl.int64)
         live = token < count
         at = entry_offsets(table, past + token, live, head, KV_HEADS, SIZE, PAGE) + d
-        new = QKV + row * WIDTH + head * STRIDE
+        new = QKV + row * WIDTH + head * KV_STRIDE
         rotation = ROTATION + row * 2 * PAIRS
         value = tl.load(new + VALUE_AT + d, live & (d < SIZE), 0.0)
         key = _load_rotated(new + KEY_AT, rotation, live, GAIN, eps, d, SIZE, PAIRS, INTERLEAVED, OFFSET)
@@ -73,7 +75,7 @@ def _store_varlen(
 
 @triton.jit(do_not_specialize=["first_seq", "window"])
 def _varlen_attention(
-    QKV, ROTATION, GAIN, SINKS, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, QUERY_START, OUT,
+    QKV, GATES, ROTATION, GAIN, SINKS, ADDRESSES, TABLES, TABLE_START, SEQ_LENS, QUERY_START, OUT,
     first_seq, window, scale, eps,
     KV_HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr,
     STRIDE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OFFSET: tl.constexpr,
@@ -139,7 +141,9 @@ def _varlen_attention(
 
         place = row * GROUP * KV_HEADS + head
         if SPLITS == 1:
-            tl.store(OUT + place * SIZE + d, acc / tl.maximum(l, 1e-30)[:, None], live & (d < SIZE))
+            result = acc / tl.maximum(l, 1e-30)[:, None]
+            result = gated(result, GATES, row * WIDTH + head * STRIDE + d, live & (d < SIZE))
+            tl.store(OUT + place * SIZE + d, result, live & (d < SIZE))
         else:
             mine = OUT + (place * SPLITS + split) * (SIZE + 16)
             tl.store(mine + d, acc, live & (d < SIZE))
@@ -149,14 +153,16 @@ def _varlen_attention(
 
 @triton.jit
 def _merge_varlen(
-    PARTIAL, QUERY_START, OUT, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr, SPLITS: tl.constexpr,
-    PDL: tl.constexpr,
+    PARTIAL, GATES, QUERY_START, OUT, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_D: tl.constexpr,
+    WIDTH: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     place = tl.program_id(0)
     count = tl.load(QUERY_START + 1)
     wait_for_inputs(PDL)
     if place < count * HEADS:
-        merge_splits(PARTIAL + place * SPLITS * (SIZE + 16), OUT + place * SIZE, 1, 1, SIZE, BLOCK_D, SPLITS)
+        partial = PARTIAL + place * SPLITS * (SIZE + 16)
+        first_gate = place // HEADS * WIDTH + place % HEADS * 2 * SIZE
+        merge_splits(partial, OUT + place * SIZE, GATES, first_gate, 1, 1, SIZE, BLOCK_D, SPLITS)
 
 
 def varlen_attention(
@@ -185,6 +191,7 @@ def varlen_attention(
     block_d = triton.next_power_of_2(heads.head_dim)
     launch = {"PDL": pdl, "launch_pdl": pdl}
     query_gain, key_gain = heads.gains
+    gates = heads.gates_in(qkv)
     window, scale, eps = heads.scalars
 
     if heads.layout is not Layout.QUERIES:
@@ -195,11 +202,12 @@ def varlen_attention(
     places = len(out) * heads.num_heads
     partial = out if split.num_splits == 1 else rotation.new_empty(places, split.num_splits, heads.head_dim + 16)
     _varlen_attention[units, triton.cdiv(max_query_len * heads.group, split.block_m), split.num_splits](
-        qkv, rotation, query_gain, heads.sinks, *where, partial, sequences.start, window, scale, eps,
+        qkv, gates, rotation, query_gain, heads.sinks, *where, partial, sequences.start, window, scale, eps,
         **constants, **heads.score_constants, BLOCK_M=split.block_m, BLOCK_N=split.block_n, SPLITS=split.num_splits,
         num_warps=split.num_warps, num_stages=split.num_stages, **launch,
     )  # fmt: skip
     if split.num_splits > 1:
         _merge_varlen[(places,)](
-            partial, query_start, out, heads.num_heads, heads.head_dim, block_d, split.num_splits, **launch
-        )
+            partial, gates, query_start, out, heads.num_heads, heads.head_dim, block_d, heads.width, split.num_splits,
+            **launch,
+        )  # fmt: skip

@@ -13,6 +13,7 @@ from hotlap.kernels.embed import Embedding, Rope, embed
 from hotlap.kernels.norm import Norm, normalize
 from hotlap.kernels.settings import Card, Settings
 from hotlap.layers.base import Layer, Residual, Step, pieces_of
+from hotlap.layers.delta_net import DeltaNet
 from hotlap.layers.dora import Dora
 from hotlap.layers.launch import Launch
 from hotlap.layers.layer_inputs import LayerInputs
@@ -46,6 +47,7 @@ class FusedRunner(ModelRunner):
         pieces = list(pieces_of(decoder))
         self.launch = Launch(card, pieces, table.dtype)
         self.doras = [piece for piece in pieces if isinstance(piece, Dora)]
+        self.checks_drafts = not any(isinstance(piece, DeltaNet) for piece in pieces)  # A state cannot go back.
         kv_heads = max(heads.kv_heads for heads in self.launch.heads.values())
         self.counters = table.new_zeros(MAX_ROWS * kv_heads, dtype=torch.int32)
         self.output = table.new_empty(MAX_ROWS, table.shape[1])

@@ -44,10 +44,10 @@ class SharedExpert:
     down: Linear
     gate: Linear
 
-    def parts(self, x: torch.Tensor, step: Step) -> torch.Tensor:
+    def update(self, x: torch.Tensor, step: Step) -> Update:
         inner = self.up(Residual(x), None, step.settings, step.pdl)
         parts = self.down.parts(inner, step.settings, step.pdl)
-        return parts.mul_(self.gate(Residual(x), None, step.settings, step.pdl).sigmoid_()[:, None])
+        return Update(parts, gate=self.gate(Residual(x), None, step.settings, step.pdl))
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class MoE:
     def __call__(self, x: Residual, step: Step) -> Residual:
         normed = x.normed(self.norm, step.pdl)
         if self.shared:
-            settle(x.hidden, Update(self.shared.parts(normed, step)), pdl=step.pdl)
+            settle(x.hidden, self.shared.update(normed, step), pdl=step.pdl)
         logits = self.router(Residual(normed), None, step.settings, step.pdl)
         return Residual(x.hidden, Update(self.routed.parts(normed, logits, step)))
 

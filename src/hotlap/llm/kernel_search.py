@@ -1,6 +1,7 @@
 """Builds the fused runner. Its launch settings are searched on the user's card, and kept for the next process."""
 
 import dataclasses
+import itertools
 import logging
 from array import array
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from hotlap.kernels.settings import INTERPRETED, Card, Settings
 from hotlap.layers.attention import Attention
 from hotlap.layers.base import Layer, pieces_of
 from hotlap.layers.decoder import DECODE_ROWS, FusedRunner, decode_shape
+from hotlap.layers.delta_net import DeltaNet
 from hotlap.layers.launch import Product
 from hotlap.models.mixed_adapters import with_mixed_adapters
 from hotlap.models.registry import read_model
@@ -51,6 +53,8 @@ def fused_runner(model: Any, spec: CacheSpec, mixed_adapters: list[str] | None =
             heads, kept = layer.heads, spec.layers[layer.layer]
             if (heads.kv_heads, heads.head_dim) * 2 != kept[:4] or (heads.window or 2**62) > (kept.window or 2**62):
                 raise Unsupported(f"layer {layer.layer} attends to other keys than its cache keeps")
+        elif isinstance(layer, DeltaNet) and layer.heads.shapes != spec.recurrent[layer.layer][1:]:
+            raise Unsupported(f"recurrent layer {layer.layer} has another state than its cache keeps")
     if mixed_adapters is not None:
         decoder = with_mixed_adapters(decoder, model, mixed_adapters)
     runner = FusedRunner(decoder, card)
@@ -95,7 +99,7 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
 
 
 class Sample:
-    """A runner's first layers and its last two. Those with heads of one shape share one layer's cache."""
+    """A runner's first layers and its last two. Those of one kind and shape share one layer's cache."""
 
     def __init__(self, runner: FusedRunner, spec: CacheSpec) -> None:
         kinds = [layer._replace(window=None) for layer in spec.layers]
@@ -104,17 +108,17 @@ class Sample:
         def on_shared_cache(layer: Layer) -> Layer:
             if isinstance(layer, Attention):
                 return dataclasses.replace(layer, layer=distinct.index(kinds[layer.layer]))
-            return layer
+            return dataclasses.replace(layer, layer=0) if isinstance(layer, DeltaNet) else layer
 
         blocks = runner.decoder.blocks
         blocks = [list(map(on_shared_cache, block)) for block in blocks[:-2][: LAYERS - 2] + blocks[-2:]]
         self.runner = FusedRunner(dataclasses.replace(runner.decoder, blocks=blocks), runner.launch.card)
-        self.cache = KVCache(dataclasses.replace(spec, layers=distinct))
+        self.cache = KVCache(dataclasses.replace(spec, layers=distinct, recurrent=spec.recurrent[:1]))
         self.first: Captured | None = None
 
     def idle(self, shape: Shape, settings: Settings) -> Callable[[], object]:
         """A step with no sequence in it, which is enough to compile its kernels."""
-        batch = InputBuffers(1, self.cache.spec.device).load([], shape)
+        batch = InputBuffers(self.cache.num_groups, self.cache.spec.device).load([], shape)
 
         def step() -> None:
             with inference(self.cache.spec.device):
@@ -129,11 +133,15 @@ class Sample:
         for index, context in enumerate(contexts):
             sequence = TokenSequence.of(index, [index % vocabulary] * (context + 1), 1)
             sequence.block_tables = [array("i", range(used, used := used + pages_for(context + 1)))]
+            if self.cache.states:
+                sequence.block_tables.append(array("i", [2 * index + 1, 2 * index + 2]))
             spans.append(Span(sequence, context, context + 1, 1, context + 1))
         self.cache.grow(0, used)
-        for pool in (*self.cache.keys, *self.cache.values):
+        if self.cache.states:
+            self.cache.grow(1, 1 + 2 * len(spans))
+        for pool in itertools.chain(self.cache.keys, self.cache.values, *self.cache.states):
             pool.normal_(generator=torch.Generator(device).manual_seed(0))
-        batch = InputBuffers(1, device).load(spans, decode_shape(len(spans)))
+        batch = InputBuffers(self.cache.num_groups, device).load(spans, decode_shape(len(spans)))
 
         def seconds(settings: Settings) -> float:
             def step() -> None:

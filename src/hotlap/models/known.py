@@ -21,7 +21,7 @@ ACTIVATIONS: dict[type, str] = {
     activations.NewGELUActivation: "gelu_tanh",
     activations.FastGELUActivation: "gelu_tanh",
 }
-_COMMON = {nn.Linear, Conv1D, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.ModuleList, *ACTIVATIONS}
+_COMMON = {nn.Linear, Conv1D, nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.Dropout, nn.ModuleList, *ACTIVATIONS}
 
 
 def text_model(model: Any) -> Any:
@@ -41,7 +41,7 @@ def check_modules(model: Any) -> None:
     check_class("the model", model)
     check_class("the base model", model.base_model)
     modules = [("the text model", body), ("lm_head", model.get_output_embeddings())]
-    places = []  # of the attention layers, in a cache
+    places = []  # of the attention and the recurrent layers, in a cache
     for path, module in modules:
         module = base_of(module)
         if type(module) in (QuantizedLinear, QuantizedExperts):
@@ -51,7 +51,7 @@ def check_modules(model: Any) -> None:
         check_class(path, module)
         if not getattr(module, "is_causal", True):
             raise Unsupported("the model's attention is not causal")
-        if hasattr(module, "is_causal"):
+        if hasattr(module, "is_causal") or hasattr(module, "conv1d"):
             places.append(module.layer_idx)
         for weight in module.parameters(recurse=False):
             if type(weight) is not nn.Parameter or weight.dtype != model.dtype or not weight.is_contiguous():

@@ -5,7 +5,7 @@ from typing import Any
 
 from hotlap.layers.base import Layer
 from hotlap.layers.decoder import Decoder
-from hotlap.layers.moe import SharedExpert
+from hotlap.layers.moe import MoE, SharedExpert
 from hotlap.models import llama, mixtral, reader
 
 
@@ -18,6 +18,11 @@ def _layers(index: int, layer: Any) -> list[Layer]:
     block = layer.mlp
     if not hasattr(block, "experts"):
         return [attention, llama.mlp(layer)]
+    return [attention, moe(layer, bool(block.gate.norm_topk_prob))]
+
+
+def moe(layer: Any, renormalize: bool) -> MoE:
+    block = layer.mlp
     expert = llama.mlp_after(None, block.shared_expert)
     shared = SharedExpert(expert.up, expert.down, gate=reader.linear("router", block.shared_expert_gate))
-    return [attention, replace(mixtral.moe(layer, block.gate, bool(block.gate.norm_topk_prob)), shared=shared)]
+    return replace(mixtral.moe(layer, block.gate, renormalize), shared=shared)

@@ -26,6 +26,7 @@ from hotlap.models import (
     qwen2,
     qwen2_moe,
     qwen3,
+    qwen3_5,
     qwen3_moe,
     smollm3,
 )
@@ -54,7 +55,10 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "qwen2": qwen2.read,
     "qwen2_moe": qwen2_moe.read,
     "qwen3": qwen3.read,
+    "qwen3_5_moe_text": qwen3_5.read,
+    "qwen3_5_text": qwen3_5.read,
     "qwen3_moe": qwen3_moe.read,
+    "qwen3_next": qwen3_5.read,
     "smollm3": smollm3.read,
 }
 # Models that also take images, and the text models that they may hold.
