@@ -13,7 +13,7 @@ from hotlap.kernels.expert_settings import expert_tiles
 from hotlap.kernels.experts import FEW_TOKENS, MOST_PARTS, routed_experts
 from hotlap.kernels.routing import Routing, sort_pairs
 from hotlap.kernels.settings import Card
-from hotlap.layers.quantized import FORMATS, QuantizedLinear
+from hotlap.layers.quantized import QuantizedLinear
 from hotlap.layers.quantized_experts import QuantizedExperts
 from hotlap.models.experts import read_experts
 from hotlap.tuning.reference import upcast
@@ -171,7 +171,7 @@ def test_only_the_routed_experts_are_read(tokens):
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "gemma4"])
 @pytest.mark.parametrize(("name", "chunk"), [("int8", 1000), ("fp8", 15000)])
 def test_the_twin_is_the_module_with_dequantized_weights(family, name, chunk, monkeypatch):
-    monkeypatch.setattr("hotlap.layers.quantized_experts.CHUNK_WEIGHTS", chunk)
+    monkeypatch.setattr("hotlap.layers.quantized.CHUNK_WEIGHTS", chunk)
     mixture = Mixture(family, torch.float32)
     stock = copy.deepcopy(mixture.module)
     for stack in read_experts(stock)[:2]:
@@ -180,7 +180,7 @@ def test_the_twin_is_the_module_with_dequantized_weights(family, name, chunk, mo
     mixture.quantize(name)
     x, _, indices, weights = mixture.inputs(9, torch.float32)
     torch.testing.assert_close(mixture.module(x, indices, weights), stock(x, indices, weights), atol=1e-4, rtol=1e-5)
-    assert mixture.module.experts.down.weight.dtype == FORMATS[name][0]
+    assert mixture.module.experts.down.weight.itemsize == 1
 
 
 @pytest.mark.parametrize(

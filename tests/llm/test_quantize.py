@@ -173,7 +173,7 @@ def _hooked():
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (tiny, {"quantize": "int4"}, "choose from int8, fp8"),
+        (tiny, {"quantize": "int2"}, "choose from int8, fp8, int4"),
         (tiny, {"quantize": ["int8"]}, "choose from int8, fp8"),
         (tiny, {"quantize": "int8", "cache": "dynamic"}, "needs cache"),
         (_hooked, {"quantize": "int8"}, "cannot be quantised, because lm_head has the forward hook"),

@@ -9,6 +9,7 @@ import triton.language as tl
 from hotlap.kernels.activation import IDENTITY, Activation, gate
 from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.linear import Tile
+from hotlap.kernels.packed import Weight
 from hotlap.kernels.pdl import wait_for_inputs
 from hotlap.kernels.routing import (
     LARGEST_GROUP,
@@ -27,7 +28,7 @@ MOST_PARTS = 16
 class Stack(NamedTuple):
     """One projection of all experts."""
 
-    weight: torch.Tensor  # [experts, outputs, inputs], a view in which either of the last two axes is contiguous
+    weight: Weight  # [experts, outputs, inputs]; packed, or a view in which either of the last two axes is contiguous
     bias: torch.Tensor | None = None  # [experts, outputs]
     scale: torch.Tensor | None = None  # [experts, outputs], for a weight in int8 or float8_e4m3fn
 

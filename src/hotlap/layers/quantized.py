@@ -1,23 +1,69 @@
-"""A linear layer that holds one byte per weight.
+"""The formats of `quantize`, and a linear layer that holds its weight in one of them.
 
-Both formats are torchao's weight-only ones: symmetric, with one scale for each output.
+"int8" and "fp8" are torchao's weight-only formats: symmetric, with one scale for each output.
+"int4" is compressed-tensors' W4A16: symmetric, eight weights to a word, with one scale for each GROUP inputs.
 """
 
 import torch
 from torch import nn
 
-FORMATS = {"int8": (torch.int8, 127.5), "fp8": (torch.float8_e4m3fn, 448.0)}  # with what the largest weight maps to
-CHUNK_ROWS = 4096
+from hotlap.kernels.packed import CHUNK_WEIGHTS, Packed
+
+FORMATS = ("int8", "fp8", "int4")
+GROUP = 32
+_BYTES = {"int8": (torch.int8, 127.5), "fp8": (torch.float8_e4m3fn, 448.0)}  # with what the largest weight maps to
+_INT4_LARGEST = (8.0, 6.6, 7.0, 7.3, 7.6, 8.3, 8.6, 9.0)  # the same, to be tried for each group
+
+
+def head_format(name: str) -> str:
+    """Four bits in the output layer would cost more accuracy than in all the others together."""
+    return "int8" if name == "int4" else name
+
+
+def fitting_format(name: str, inputs: int) -> str:
+    """A row that is no whole number of groups takes a byte for each weight."""
+    return "int8" if name == "int4" and inputs % GROUP else name
 
 
 def quantize(weight: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes, and a scale for each row."""
-    dtype, largest = FORMATS[name]
-    wide = weight.detach().float()
-    scale = (wide.abs().amax(-1) / largest).clamp(min=torch.finfo(torch.float32).tiny)
-    scaled = wide / scale[..., None]
+    """The codes and the scales of a matrix, with little memory on top."""
+    rows = max(1, CHUNK_WEIGHTS // weight.shape[1])
+    chunks = (chunk.float() for chunk in weight.detach().split(rows))
+    codes, scales = zip(*(_to_int4(one) if name == "int4" else _to_bytes(one, name) for one in chunks), strict=True)
+    return torch.cat(codes).contiguous(), torch.cat(scales).contiguous()
+
+
+def _to_bytes(weight: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor]:
+    dtype, largest = _BYTES[name]
+    scale = (weight.abs().amax(-1) / largest).clamp(min=torch.finfo(torch.float32).tiny)
+    scaled = weight / scale[..., None]
     codes = scaled.clamp(-largest, largest) if dtype.is_floating_point else scaled.round().clamp(-128, 127)
     return codes.to(dtype), scale
+
+
+def _to_int4(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    groups = weight.contiguous().unflatten(-1, (-1, GROUP))
+    scale = _int4_scale(groups).bfloat16()
+    codes = (_rounded(groups, scale.float()) + 8).to(torch.uint8).flatten(-2)
+    return (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32), scale[..., 0]
+
+
+def _int4_scale(groups: torch.Tensor) -> torch.Tensor:
+    """The one with the least squared error. Its sign sends the largest weight to -8, which has no positive twin."""
+    peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    best = torch.zeros_like(peak)
+    most_explained = torch.zeros_like(peak)
+    for largest in _INT4_LARGEST:
+        codes = _rounded(groups, peak / -largest)
+        overlap = (codes * groups).sum(-1, keepdim=True)
+        fitted = overlap / codes.square_().sum(-1, keepdim=True).clamp(min=1)
+        best = torch.where(overlap * fitted > most_explained, fitted, best)
+        most_explained = torch.maximum(most_explained, overlap * fitted)
+    return best
+
+
+def _rounded(groups: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return (groups / torch.where(scale == 0, 1.0, scale)).round_().clamp_(-8, 7)
 
 
 class QuantizedLinear(nn.Module):
@@ -25,18 +71,23 @@ class QuantizedLinear(nn.Module):
 
     def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, name: str) -> None:
         super().__init__()
-        codes = weight.new_empty(weight.shape, dtype=FORMATS[name][0])
-        scale = weight.new_empty(len(weight), dtype=torch.float32)
-        for start in range(0, len(weight), CHUNK_ROWS):
-            rows = slice(start, start + CHUNK_ROWS)
-            codes[rows], scale[rows] = quantize(weight[rows], name)
-        self.codes, self.scale = nn.Parameter(codes, requires_grad=False), nn.Parameter(scale, requires_grad=False)
-        self.bias, self.training = bias, False
         self.out_features, self.in_features = weight.shape
+        self.format = fitting_format(name, self.in_features)
+        codes, scale = quantize(weight, self.format)
+        self.codes = nn.Parameter(codes, requires_grad=False)
+        self.scale = nn.Parameter(scale, requires_grad=False)
+        self.bias = bias
+        self.training = False
         self.register_buffer("like", weight.new_empty(0))  # It follows the layer into a higher precision.
 
     @property
+    def packed(self) -> Packed | None:
+        return Packed("int4", self.codes, self.scale, GROUP) if self.format == "int4" else None
+
+    @property
     def weight(self) -> torch.Tensor:
+        if (packed := self.packed) is not None:
+            return packed.dequantize(self.like.dtype)
         return (self.codes.float() * self.scale[:, None]).to(self.like.dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,12 @@
-"""The experts of a mixture with one byte per weight, in the formats of `QuantizedLinear`."""
+"""The experts of a mixture in the formats of `QuantizedLinear`."""
 
 import torch
 from torch import nn
 
 from hotlap.kernels.activation import Activation
 from hotlap.kernels.experts import Experts, Stack
-from hotlap.layers.quantized import FORMATS, quantize
-
-CHUNK_WEIGHTS = 2**24
+from hotlap.kernels.packed import Packed
+from hotlap.layers.quantized import GROUP, fitting_format, quantize
 
 
 class QuantizedStack(nn.Module):
@@ -15,31 +14,37 @@ class QuantizedStack(nn.Module):
 
     def __init__(self, stack: Stack, name: str) -> None:
         super().__init__()
-        self.format = FORMATS[name][0]
-        weight = stack.weight.detach()
-        num_experts, outputs, inputs = weight.shape
-        codes = weight.new_empty(weight.shape, dtype=self.format)
-        scale = weight.new_empty(num_experts, outputs, dtype=torch.float32)
-        num_rows = max(1, CHUNK_WEIGHTS // inputs)
-        at_once = max(1, num_rows // outputs)
-        for expert in range(0, num_experts, at_once):
-            for row in range(0, outputs, num_rows):
-                chunk = slice(expert, expert + at_once), slice(row, row + num_rows)
-                codes[chunk], scale[chunk] = quantize(weight[chunk], name)
-        # As integers, the codes of all experts are not copied into a higher precision along with the layer.
-        self.codes = nn.Parameter(codes.view(torch.int8), requires_grad=False)
-        self.scale = nn.Parameter(scale, requires_grad=False)
+        assert isinstance(stack.weight, torch.Tensor)
+        self.format = fitting_format(name, stack.weight.shape[2])
+        codes, scales = zip(*(quantize(weight, self.format) for weight in stack.weight), strict=True)
+        if self.format == "fp8":  # As integers, they are not copied into a higher precision along with the layer.
+            codes = tuple(one.view(torch.int8) for one in codes)
+        self.codes = nn.Parameter(torch.stack(codes), requires_grad=False)
+        self.scale = nn.Parameter(torch.stack(scales), requires_grad=False)
         self.bias = stack.bias
 
     @property
     def stack(self) -> Stack:
-        return Stack(self.codes.view(self.format), self.bias, self.scale)
+        if self.format == "int4":
+            return Stack(Packed("int4", self.codes, self.scale, GROUP), self.bias)
+        return Stack(
+            self.codes.view(torch.float8_e4m3fn) if self.format == "fp8" else self.codes, self.bias, self.scale
+        )
 
     def forward(self, x: torch.Tensor, expert: int | torch.Tensor) -> torch.Tensor:
-        """`expert` is that of all rows of `x`, or holds one for each."""
-        weight = (self.codes[expert].view(self.format).float() * self.scale[expert][..., None]).to(x.dtype)
-        y = x @ weight.T if isinstance(expert, int) else (weight.float() * x[:, None]).sum(2).to(x.dtype)
-        return y if self.bias is None else y + self.bias[expert]
+        return through_expert(x, self.stack, expert)
+
+
+def through_expert(x: torch.Tensor, stack: Stack, expert: int | torch.Tensor) -> torch.Tensor:
+    """`expert` is that of all rows of `x`, or holds one for each."""
+    if isinstance(stack.weight, Packed):
+        weight = stack.weight[expert].dequantize(x.dtype)
+    else:
+        assert stack.scale is not None
+        codes = stack.weight.view(torch.int8)[expert].view(stack.weight.dtype)
+        weight = (codes.float() * stack.scale[expert][..., None]).to(x.dtype)
+    y = x @ weight.T if isinstance(expert, int) else (weight.float() * x[:, None]).sum(2).to(x.dtype)
+    return y if stack.bias is None else y + stack.bias[expert].to(y.dtype)
 
 
 class QuantizedExperts(nn.Module):
