@@ -1,6 +1,6 @@
 """Linear layers for many rows of input. Arithmetic bounds them, so they go to the GPU's own BLAS."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +9,12 @@ import triton.language as tl
 
 from hotlap.kernels.activation import IDENTITY, activate, gate
 from hotlap.kernels.linear import Epilogue, Projection
+from hotlap.kernels.packed import Packed
+from hotlap.kernels.unpack import unpack_rows
 
 ROWS, COLUMNS = 8, 512
+SCRATCH_WEIGHTS = 2**25  # so many are dequantised at a time
+SCRATCH_ROW_STEP = 128
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -39,17 +43,21 @@ def blas_linear(
     residual: bool = False,
     extra: torch.Tensor | None = None,
 ) -> None:
-    """As `fused_linear`, for weights and outputs of `x`'s dtype."""
+    """As `fused_linear`, for outputs of `x`'s dtype."""
     rows, size = out.shape
     scale, activation, gated = epilogue
     assert out.is_contiguous() and (epilogue.is_linear or not residual)
     both = out.new_empty(rows, 2 * size) if gated else out
     parts = both.split([len(one.weight) for one in projections], 1) if len(projections) > 1 else [both]
-    for (weight, bias, adapter, row_scale), part in zip(projections, parts, strict=True):
+    for projection, part in zip(projections, parts, strict=True):
+        weight, bias, adapter, row_scale = projection
         if bias is not None:
             part.add_(bias, alpha=scale) if residual else part.copy_(bias)
         beta = 1 if residual else 0 if bias is None else scale
-        if row_scale is None:
+        if isinstance(weight, Packed) or weight.dtype != x.dtype:
+            for first, dense in _dequantized(projection, x):
+                part[:, first : first + len(dense)].addmm_(x, dense.T, beta=beta, alpha=scale)
+        elif row_scale is None:
             part.addmm_(x, weight.T, beta=beta, alpha=scale)
         else:
             (part.mul_(beta) if beta else part.zero_()).addcmul_(F.linear(x, weight), row_scale, value=scale)
@@ -62,3 +70,20 @@ def blas_linear(
         _activate[triton.cdiv(rows, ROWS), triton.cdiv(size, COLUMNS)](
             both, out, rows, size, ROWS, COLUMNS, gated, **activation.constants, num_warps=8
         )
+
+
+def _dequantized(projection: Projection, like: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each share of the rows, after the number of its first. They take turns in one scratch."""
+    weight = projection.weight
+    outputs, inputs = weight.shape
+    step = max(1, SCRATCH_WEIGHTS // inputs // SCRATCH_ROW_STEP) * SCRATCH_ROW_STEP
+    scratch = like.new_empty(min(step, outputs), inputs)
+    for first in range(0, outputs, step):
+        dense = scratch[: outputs - first]
+        if isinstance(weight, Packed):
+            unpack_rows(weight, first, dense)
+        else:
+            dense.copy_(weight[first : first + step])
+        if projection.scale is not None:
+            dense.mul_(projection.scale[first : first + step, None])
+        yield first, dense

@@ -7,6 +7,7 @@ import triton
 
 from hotlap.kernels.experts import MOST_PARTS, Experts, token_block
 from hotlap.kernels.linear import Tile
+from hotlap.kernels.packed import Packed
 from hotlap.kernels.settings import INTERPRETED, Card
 
 FEWEST_STAGES = 3
@@ -51,7 +52,9 @@ def expert_tiles(card: Card, tokens: int, role: str, experts: Experts, dtype: to
                 tile = replace(tile, split_k=_split_k(card, programs, inputs, top_k))
             # All programs run at once, since a short second wave would leave the memory idle.
             room //= triton.cdiv(programs * tile.split_k, card.processors)
-        column_bytes = tile.rows * weight.element_size() + block * dtype.itemsize
+        column_bytes = tile.rows * weight.nbytes // weight.numel() + block * dtype.itemsize
+        if isinstance(weight, Packed):  # The unpacked tile passes through shared memory too.
+            room -= tile.rows * tile.columns * dtype.itemsize
         tiles.append(_fit(tile, column_bytes, room - RESERVED_BYTES, inputs))
     return list(dict.fromkeys(tiles))
 

@@ -6,10 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from hotlap.kernels import unpack
 from hotlap.kernels.activation import IDENTITY, Activation, gate
 from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.linear import Tile
-from hotlap.kernels.packed import Weight
+from hotlap.kernels.packed import Packed, Weight
 from hotlap.kernels.pdl import wait_for_inputs
 from hotlap.kernels.routing import (
     LARGEST_GROUP,
@@ -20,6 +21,7 @@ from hotlap.kernels.routing import (
     group_of_sorted,
     sort_pairs,
 )
+from hotlap.kernels.unpack import packed_product
 
 FEW_TOKENS = 16  # So many fit in one group, and each program routes them itself, which saves two launches.
 MOST_PARTS = 16
@@ -68,10 +70,11 @@ def _expert_gemm(
     X, W, BIAS, SCALE, Y, LOGITS, ROUTER_SCALE, PAIRS, PAIR_WEIGHTS, COUNTS, tokens,
     E: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, ONE_TOKEN: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr,
+    PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
     GATED: tl.constexpr, INTERLEAVED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, SPLIT_K: tl.constexpr,
-    PDL: tl.constexpr,
+    STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """GATED takes a row of X for each token. Otherwise X has one for each pair, and the results are weighted."""
     ROW_BLOCKS: tl.constexpr = (N + ROWS - 1) // ROWS
@@ -102,8 +105,15 @@ def _expert_gemm(
         bias = tl.load(BIAS + expert * N + row, (row < N) & (part == 0), 0.0)
 
     inputs = X + (pair // TOP_K if GATED else pair).to(tl.int64) * K
-    weights = W + expert.to(tl.int64) * EXPERT_STRIDE
-    y = _product(weights, inputs, row, is_pair, part, N, K, ROW_STRIDE, COLUMN_STRIDE, FORMAT, ROWS, COLUMNS, SPLIT_K)
+    if PER_WORD:
+        held = expert * N + tl.minimum(row, N - 1)  # All experts are one tall matrix.
+        y, _ = packed_product(
+            W, held, W, held, inputs, is_pair, part,
+            K, COLUMNS, SPLIT_K, STAGES, False, FORMAT, PER_WORD, GROUP, BLOCK_ROWS,
+        )  # fmt: skip
+    else:
+        own = W + expert.to(tl.int64) * EXPERT_STRIDE
+        y = _product(own, inputs, row, is_pair, part, N, K, ROW_STRIDE, COLUMN_STRIDE, FORMAT, ROWS, COLUMNS, SPLIT_K)
     if SCALE is not None:
         y *= scale[:, None]
     if BIAS is not None:
@@ -178,10 +188,20 @@ def _project(
     """With an activation, the projection is gated."""
     weight, bias, scale = stack
     num_experts, outputs, inputs = weight.shape
-    kind = FORMATS.get(weight.dtype, "")
-    assert scale is not None if kind else weight.dtype == x.dtype
     assert all(one is None or (one.is_contiguous() and one.shape == weight.shape[:2]) for one in (bias, scale))
-    assert outputs * weight.stride(1) + inputs * weight.stride(2) < 2**31
+    stored: torch.Tensor | tuple[torch.Tensor, ...]
+    if isinstance(weight, Packed):
+        assert outputs % weight.block_rows == 0 and weight.scales.numel() < 2**31
+        stored = unpack.pointers(weight)
+        strides = weight.words.stride()
+        layout = unpack.constants(weight)
+    else:
+        kind = FORMATS.get(weight.dtype, "")
+        assert scale is not None if kind else weight.dtype == x.dtype
+        stored = weight.view(torch.int8) if kind else weight
+        strides = weight.stride()
+        layout = {"FORMAT": kind, **unpack.constants(weight)}
+    assert outputs * strides[1] + inputs * strides[2] < 2**31
 
     tokens = len(x)
     pairs = tokens * routing.top_k
@@ -194,11 +214,11 @@ def _project(
         tables = (routes, routing.scale, None, None, None)
     split_k = out.shape[1] // routing.top_k
     _expert_gemm[groups * triton.cdiv(outputs, tile.rows), split_k](
-        x, weight.view(torch.int8) if kind else weight, bias, scale, out, *tables, tokens,
+        x, stored, bias, scale, out, *tables, tokens,
         E=num_experts, TOP_K=routing.top_k, RENORMALIZE=routing.renormalize, ONE_TOKEN=tokens == 1,
-        N=outputs, K=inputs, FORMAT=kind,
-        EXPERT_STRIDE=weight.stride(0), ROW_STRIDE=weight.stride(1), COLUMN_STRIDE=weight.stride(2),
+        N=outputs, K=inputs, **layout,
+        EXPERT_STRIDE=strides[0], ROW_STRIDE=strides[1], COLUMN_STRIDE=strides[2],
         GATED=activation is not None, INTERLEAVED=interleaved, **(activation or IDENTITY).constants,
-        ROWS=tile.rows, COLUMNS=tile.columns, BLOCK=block, SPLIT_K=split_k,
+        ROWS=tile.rows, COLUMNS=tile.columns, BLOCK=block, SPLIT_K=split_k, STAGES=tile.num_stages,
         num_warps=tile.num_warps, num_stages=tile.num_stages, PDL=pdl, launch_pdl=pdl,
     )  # fmt: skip

@@ -3,21 +3,24 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from hotlap.kernels import unpack
 from hotlap.kernels.activation import IDENTITY, Activation, activate, gate
 from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.norm import Norm, load_gain
+from hotlap.kernels.packed import Packed, Weight
 from hotlap.kernels.pdl import wait_for_inputs
+from hotlap.kernels.unpack import lane_sums, load_lane_inputs, load_lanes, load_table, packed_product
 
 
 class Projection(NamedTuple):
-    weight: torch.Tensor  # [outputs, inputs]; contiguous, or the transpose of a contiguous one
+    weight: Weight  # [outputs, inputs]; packed, contiguous, or the transpose of a contiguous one
     bias: torch.Tensor | None = None
     adapter: LowRank | None = None
     scale: torch.Tensor | None = None  # [outputs], a factor on the weight's rows; int8 and float8_e4m3fn need one
@@ -73,12 +76,26 @@ def _pick(index, FIRST, SECOND, THIRD):
 
 
 @triton.jit
-def _load_weights(pointers, column, START: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr):
-    if START + COLUMNS <= K:
-        tile = tl.load(pointers + START, eviction_policy="evict_first")
+def _load_weights(
+    W, first, end, START: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    if PER_WORD:
+        tile = load_lanes(W, first, end, START, K, ROWS, COLUMNS, FORMAT, PER_WORD, GROUP, BLOCK_ROWS)
     else:
-        tile = tl.load(pointers + START, START + column < K, 0, eviction_policy="evict_first")
+        column = _columns(COLUMNS)
+        pointers = W + (tl.minimum(first + tl.arange(0, ROWS), end - 1).to(tl.int64)[:, None] * K + column)
+        if START + COLUMNS <= K:
+            tile = tl.load(pointers + START, eviction_policy="evict_first")
+        else:
+            tile = tl.load(pointers + START, START + column < K, 0, eviction_policy="evict_first")
     return tile
+
+
+@triton.jit
+def _columns(COLUMNS: tl.constexpr):
+    """A thread takes the same eight columns of the weight as of the input, however narrow the weight's type is."""
+    return tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
 
 
 @triton.jit
@@ -110,19 +127,24 @@ def _gemv(
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
     BIAS: tl.constexpr, SCALED: tl.constexpr, FORMAT: tl.constexpr, OFFSET: tl.constexpr, RESIDUAL: tl.constexpr,
     SCALE: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
+    PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, UP_ROW: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
-    # A thread takes the same eight columns of the weight as of the input, however narrow the weight's type is.
-    column = tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
-    at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column
 
     tiles, up_tiles = (), ()
     for i in tl.static_range(STAGES):
-        tiles += (_load_weights(weight + at, column, i * COLUMNS, K, COLUMNS),)
+        tiles += (_load_weights(weight, first, rows, i * COLUMNS, K, ROWS, COLUMNS, FORMAT, PER_WORD, GROUP, BLOCK_ROWS),)
         if GATED:
-            up_tiles += (_load_weights(W1 + at, column, i * COLUMNS, K, COLUMNS),)
+            up_tiles += (
+                _load_weights(
+                    W1, UP_ROW + first, UP_ROW + rows, i * COLUMNS, K, ROWS, COLUMNS, FORMAT, PER_WORD, GROUP, BLOCK_ROWS
+                ),
+            )
+    if PER_WORD:
+        table = load_table(weight, FORMAT)
+        up_table = load_table(W1, FORMAT)
     row_scale = _row_values(_pick(index, S0, S1, S2), row, rows, SCALED, 1.0)
     bias = _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)
     up_scale = _row_values(S1, row, rows, GATED and SCALED, 1.0)
@@ -130,22 +152,39 @@ def _gemv(
     wait_for_inputs(PDL)
 
     residual = _row_values(Y + offset, row, rows, RESIDUAL, 0.0)
-    total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
-    up_total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
-    squares = tl.zeros((1, COLUMNS // 8), tl.float32)
+    LANES: tl.constexpr = COLUMNS // (4 * PER_WORD if PER_WORD else 8)
+    total = tl.zeros((ROWS, LANES), tl.float32)
+    up_total = tl.zeros((ROWS, LANES), tl.float32)
+    squares = tl.zeros((1, LANES), tl.float32)
     for i in tl.static_range((K + COLUMNS - 1) // COLUMNS):
         if (i + STAGES) * COLUMNS < K:
-            tiles += (_load_weights(weight + at, column, (i + STAGES) * COLUMNS, K, COLUMNS),)
+            tiles += (
+                _load_weights(
+                    weight, first, rows, (i + STAGES) * COLUMNS, K, ROWS, COLUMNS, FORMAT, PER_WORD, GROUP, BLOCK_ROWS
+                ),
+            )
             if GATED:
-                up_tiles += (_load_weights(W1 + at, column, (i + STAGES) * COLUMNS, K, COLUMNS),)
-        k = i * COLUMNS + column
-        x = tl.load(X + k, k < K, 0.0).to(tl.float32)
-        if GAIN is not None:
-            squares += _sum_eights(x * x)
-            x *= load_gain(GAIN, k, k < K, OFFSET)
-        total += _sum_eights(dequantize(tiles[i], FORMAT) * x)
-        if GATED:
-            up_total += _sum_eights(dequantize(up_tiles[i], FORMAT) * x)
+                up_tiles += (
+                    _load_weights(
+                        W1, UP_ROW + first, UP_ROW + rows, (i + STAGES) * COLUMNS,
+                        K, ROWS, COLUMNS, FORMAT, PER_WORD, GROUP, BLOCK_ROWS,
+                    ),
+                )  # fmt: skip
+        if PER_WORD:
+            inputs, lane_squares = load_lane_inputs(X, GAIN, OFFSET, i * COLUMNS, K, COLUMNS, PER_WORD)
+            squares += lane_squares
+            total += lane_sums(weight, tiles[i], inputs, table, FORMAT, PER_WORD)
+            if GATED:
+                up_total += lane_sums(W1, up_tiles[i], inputs, up_table, FORMAT, PER_WORD)
+        else:
+            k = i * COLUMNS + _columns(COLUMNS)
+            x = tl.load(X + k, k < K, 0.0).to(tl.float32)
+            if GAIN is not None:
+                squares += _sum_eights(x * x)
+                x *= load_gain(GAIN, k, k < K, OFFSET)
+            total += _sum_eights(dequantize(tiles[i], FORMAT) * x)
+            if GATED:
+                up_total += _sum_eights(dequantize(up_tiles[i], FORMAT) * x)
 
     # The norm's scale is the same for every column, so it can wait until the sums are done.
     scale = 1.0
@@ -174,40 +213,61 @@ def _load_operand(pointers, inside, like, FORMAT: tl.constexpr):
     return tile.to(like.dtype)
 
 
+@triton.jit
+def _product(
+    W, UP, row, rows, inputs, is_input, part,
+    K: tl.constexpr, N: tl.constexpr, COLUMNS: tl.constexpr, SPLIT_K: tl.constexpr,
+    GATED: tl.constexpr, FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr,
+):  # fmt: skip
+    """As `packed_product`, for weights that are not packed."""
+    SHARE: tl.constexpr = (K + SPLIT_K * COLUMNS - 1) // (SPLIT_K * COLUMNS) * COLUMNS
+    column = part * SHARE + tl.arange(0, COLUMNS)
+    STRIDE: tl.constexpr = N if TRANSPOSED else 1
+    if TRANSPOSED:
+        at = row[:, None] + column.to(tl.int64)[None, :] * N
+    else:
+        at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column[None, :]
+    inputs = inputs[None, :] + column[:, None]
+    y = tl.zeros((row.shape[0], is_input.shape[0]), tl.float32)
+    up = tl.zeros_like(y)
+    for start in range(0, SHARE, COLUMNS):
+        inside = (start + column < K) | (SHARE * SPLIT_K == K)
+        x = tl.load(inputs + start, inside[:, None] & is_input[None, :], 0.0)
+        held = inside[None, :]
+        if TRANSPOSED:
+            held = held & (row < N)[:, None]
+        y = tl.dot(_load_operand(W + at + start * STRIDE, held, x, FORMAT), x, y, input_precision="ieee")
+        if GATED:
+            up = tl.dot(_load_operand(UP + at + start, held, x, FORMAT), x, up, input_precision="ieee")
+    return y, up
+
+
 @triton.jit(do_not_specialize=["batch"])
 def _gemm(
     X, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, batch,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
     BIAS: tl.constexpr, SCALED: tl.constexpr, FORMAT: tl.constexpr, TRANSPOSED: tl.constexpr, SPLIT_K: tl.constexpr,
     SCALE: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BATCH: tl.constexpr, PDL: tl.constexpr,
+    PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, UP_ROW: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, BATCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
     sample = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
-    SHARE: tl.constexpr = (K + SPLIT_K * COLUMNS - 1) // (SPLIT_K * COLUMNS) * COLUMNS
     part = tl.program_id(2)
-    column = part * SHARE + tl.arange(0, COLUMNS)
-    STRIDE: tl.constexpr = N0 if TRANSPOSED else 1
-    if TRANSPOSED:
-        at = row[:, None] + column.to(tl.int64)[None, :] * N0
-    else:
-        at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * K + column[None, :]
-    inputs = X + sample[None, :] * K + column[:, None]
-
+    inputs = X + sample * K
     wait_for_inputs(PDL)
 
-    y = tl.zeros((ROWS, BATCH), tl.float32)
-    up = tl.zeros((ROWS, BATCH), tl.float32)
-    for start in range(0, SHARE, COLUMNS):
-        inside = (start + column < K) | (SHARE * SPLIT_K == K)
-        x = tl.load(inputs + start, inside[:, None] & (sample < batch)[None, :], 0.0)
-        held = inside[None, :]
-        if TRANSPOSED:
-            held = held & (row < N0)[:, None]
-        y = tl.dot(_load_operand(weight + at + start * STRIDE, held, x, FORMAT), x, y, input_precision="ieee")
-        if GATED:
-            up = tl.dot(_load_operand(W1 + at + start, held, x, FORMAT), x, up, input_precision="ieee")
+    if PER_WORD:
+        held = tl.minimum(row, rows - 1)
+        y, up = packed_product(
+            weight, held, W1, UP_ROW + held, inputs, sample < batch, part,
+            K, COLUMNS, SPLIT_K, STAGES, GATED, FORMAT, PER_WORD, GROUP, BLOCK_ROWS,
+        )  # fmt: skip
+    else:
+        y, up = _product(
+            weight, W1, row, rows, inputs, sample < batch, part, K, N0, COLUMNS, SPLIT_K, GATED, FORMAT, TRANSPOSED
+        )
 
     line, place = sample[None, :].to(tl.int64) * (N0 + N1 + N2), offset + row[:, None]
     wanted = (row < rows)[:, None] & (sample < batch)[None, :]
@@ -230,8 +290,12 @@ def batch_block(batch: int) -> int:
     return min(max(16, triton.next_power_of_2(batch)), 64)
 
 
+def is_transposed(weight: Weight) -> bool:
+    return isinstance(weight, torch.Tensor) and not weight.is_contiguous()
+
+
 def takes_gemv(batch: int, projections: Sequence[Projection]) -> bool:
-    return batch == 1 and projections[0].weight.is_contiguous()
+    return batch == 1 and not is_transposed(projections[0].weight)
 
 
 def fused_linear(
@@ -256,28 +320,29 @@ def fused_linear(
     batch, inputs = x.shape
     extra = _adapted(x, projections, norm, pdl) if extra is None else extra
     halves = 2 if epilogue.gated and len(projections) == 1 else 1
-    weights = [part for one in projections for part in one.weight.chunk(halves)]
+    leader = projections[0].weight
+    weights = [part for one in projections for part in _as_arguments(one.weight, halves)]
     biases = [part for one in projections if one.bias is not None for part in one.bias.chunk(halves)]
     scales = [part for one in projections if one.scale is not None for part in one.scale.chunk(halves)]
-    kind = FORMATS.get(weights[0].dtype, "")
-    sizes = [len(weights[0])] if epilogue.gated else [len(weight) for weight in weights]
+    kind = "" if isinstance(leader, Packed) else FORMATS.get(leader.dtype, "")
+    sizes = [len(leader) // halves] if epilogue.gated else [len(one.weight) for one in projections]
     split_k = out.shape[1] if out.dim() == 3 else 1
-    transposed = not weights[0].is_contiguous()
     assert len(weights) == 2 if epilogue.gated else len(weights) <= 3
     assert len(scales) in (len(weights), len(weights) * bool(kind)) and len(biases) in (0, len(weights))
     assert (len(out), out.shape[-1]) == (batch, sum(sizes))
     assert epilogue.is_linear or (split_k == 1 and not residual)
-    assert all(tensor.is_contiguous() for tensor in (x, out, *weights[1:], *biases, *scales))
-    assert not transposed or (len(weights) == 1 and weights[0].stride() == (1, sizes[0]))
-    assert all(weight.shape[1] == inputs and weight.dtype == weights[0].dtype for weight in weights)
+    assert all(tensor.is_contiguous() for tensor in (x, out, *biases, *scales))
+    assert len(weights) == 1 or not any(is_transposed(one.weight) for one in projections)
+    assert not is_transposed(leader) or weights[0].stride() == (1, sizes[0])
+    assert all(one.weight.shape[1] == inputs and one.weight.dtype == leader.dtype for one in projections)
 
-    weights = [weight.view(torch.int8) for weight in weights] if kind else weights
-    pointers = (*(weights * 3)[:3], *((biases or weights) * 3)[:3], *((scales or weights) * 3)[:3], extra)
+    pointers = (*(weights * 3)[:3], *((biases or [x]) * 3)[:3], *((scales or [x]) * 3)[:3], extra)
     blocks = sum(triton.cdiv(size, tile.rows) for size in sizes)
     columns = min(tile.columns, max(16, triton.next_power_of_2(inputs)))
     settings = {
         **dict(zip(("N0", "N1", "N2"), [*sizes, 0, 0], strict=False)),
-        "K": inputs, "BIAS": bool(biases), "SCALED": bool(scales), "FORMAT": kind,
+        "K": inputs, "BIAS": bool(biases), "SCALED": bool(scales), "FORMAT": kind, **unpack.constants(leader),
+        "UP_ROW": sizes[0] if halves == 2 and isinstance(leader, Packed) else 0,
         "SCALE": epilogue.scale, "GATED": epilogue.gated, **epilogue.activation.constants,
         "ROWS": tile.rows, "COLUMNS": columns, "num_warps": tile.num_warps, "PDL": pdl, "launch_pdl": pdl,
     }  # fmt: skip
@@ -289,8 +354,16 @@ def fused_linear(
     else:
         assert norm is None and not residual
         block = batch_block(batch)
-        settings |= {"TRANSPOSED": transposed, "BATCH": block, "SPLIT_K": split_k, "num_stages": tile.num_stages}
+        settings |= {"TRANSPOSED": is_transposed(leader), "BATCH": block, "SPLIT_K": split_k}
+        settings |= {"STAGES": tile.num_stages, "num_stages": tile.num_stages}
         _gemm[blocks, triton.cdiv(batch, block), split_k](x, *pointers, out, batch, **settings)
+
+
+def _as_arguments(weight: Weight, halves: int) -> list[Any]:
+    """A packed weight's scales may not split with its rows, so the kernels find its second half by UP_ROW."""
+    if isinstance(weight, Packed):
+        return [unpack.pointers(weight)] * halves
+    return list((weight.view(torch.int8) if weight.dtype in FORMATS else weight).chunk(halves))
 
 
 def _adapted(x: torch.Tensor, projections: Sequence[Projection], norm: Norm | None, pdl: bool) -> torch.Tensor | None:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 import triton
 
-from hotlap.kernels.linear import Tile, batch_block
+from hotlap.kernels.linear import Tile, batch_block, is_transposed
+from hotlap.kernels.packed import Packed, Weight
 from hotlap.kernels.paged import Heads, Split
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 MOST_SPLITS = 16
+WARP = 32
 
 Settings = dict[str, Any]  # a `Tile` or a `Split` for each role
 Options = dict[str, list[Any]]
@@ -42,6 +44,18 @@ _MATRIX: dict[str, list[Any]] = {
     "head": _WIDE[:1],
     "router": [(16, 256, 4, 4)],
 }
+# Rows, warps and stages. A thread takes one load of each row, and its inputs serve all rows, so more rows save work.
+_PACKED_VECTOR = {
+    "qkv": [(8, 4, 1), (8, 2, 2), (4, 4, 1), (8, 1, 2)],
+    "out": [(8, 4, 1), (8, 2, 2), (4, 4, 1), (4, 2, 2)],
+    "gate_up": [(4, 2, 2), (4, 4, 1), (8, 4, 1), (4, 1, 2)],
+    "down": [(8, 4, 2), (8, 2, 2), (4, 2, 4), (4, 4, 4)],
+    "head": [(8, 2, 2), (8, 4, 1)],
+    "router": [(1, 4, 4)],
+}
+_PACKED_WIDE = [(64, 128, 4, 4), (64, 256, 4, 3), (32, 256, 2, 4), (128, 128, 8, 4)]
+_PACKED_DEEP = [(64, 128, 4, 4, 4), (64, 256, 4, 3, 4), (128, 128, 8, 4, 8), (64, 128, 4, 4, 8)]
+_PACKED_MATRIX: dict[str, list[Any]] = _MATRIX | {"qkv": _PACKED_WIDE, "gate_up": _PACKED_WIDE, "out": _PACKED_DEEP, "down": _PACKED_DEEP}
 _ALIKE = {"up": "qkv", "other_up": "qkv", "other_down": "out"}  # roles that are searched apart, among the same tiles
 
 
@@ -65,17 +79,19 @@ class Card:
         return self.capability >= 90
 
 
-def tiles_for(card: Card, batch: int, role: str, weight: torch.Tensor, dtype: torch.dtype) -> list[Tile]:
-    """`dtype` is that of the inputs, which a weight of bytes is dequantised to."""
+def tiles_for(card: Card, batch: int, role: str, weight: Weight, dtype: torch.dtype) -> list[Tile]:
+    """`dtype` is that of the inputs, which a quantised weight is dequantised to."""
     if INTERPRETED:  # It runs one program at a time, so few large ones are best.
         return [Tile(64, 64, num_warps=4, num_stages=1, split_k=2), Tile(64, 32, num_warps=4, num_stages=2)]
     role = _ALIKE.get(role, role)
-    if batch == 1 and weight.is_contiguous():
+    if isinstance(weight, Packed):
+        return _packed_tiles(card, batch, role, weight, dtype)
+    if batch == 1 and not is_transposed(weight):
         return [Tile(*shape) for shape in (_BYTE_VECTOR if weight.element_size() == 1 else _VECTOR)[role]]
     tiles, shapes = [], _MATRIX[role]
     if shapes is _DEEP and len(weight) // 64 * 4 <= card.processors:  # Two parts would leave half of them idle.
         shapes = shapes[::-1]
-    if shapes is _WIDE and not weight.is_contiguous() and len(weight) // 32 <= card.processors:
+    if shapes is _WIDE and is_transposed(weight) and len(weight) // 32 <= card.processors:
         shapes = shapes[::-1]
     for shape in shapes:
         tile = Tile(*shape)
@@ -84,6 +100,29 @@ def tiles_for(card: Card, batch: int, role: str, weight: torch.Tensor, dtype: to
             tile = replace(tile, columns=tile.columns // 2)
         tiles.append(tile)
     return list(dict.fromkeys(tiles))
+
+
+def _packed_tiles(card: Card, batch: int, role: str, weight: Packed, dtype: torch.dtype) -> list[Tile]:
+    tiles = []
+    if batch == 1:
+        most_warps = triton.next_power_of_2(triton.cdiv(weight.shape[1], WARP * weight.weights_per_load))
+        for rows, warps, stages in _PACKED_VECTOR[role]:
+            warps = min(warps, most_warps)
+            tiles.append(Tile(rows, warps * WARP * weight.weights_per_load, warps, stages))
+        return list(dict.fromkeys(tiles))
+    for shape in _PACKED_MATRIX[role]:
+        tile = Tile(*shape)
+        rows = (2 if role == "gate_up" else 1) * tile.rows
+        while packed_column_bytes(weight, rows, batch_block(batch), tile.num_stages, dtype) * tile.columns > card.shared_memory:
+            tile = replace(tile, columns=tile.columns // 2)
+        tiles.append(tile)
+    return list(dict.fromkeys(tiles))
+
+
+def packed_column_bytes(weight: Packed, rows: int, tokens: int, stages: int, dtype: torch.dtype) -> int:
+    """Of shared memory: the words and the inputs in flight, and the unpacked tile on its way to the tensor cores."""
+    in_flight = rows * 16 // weight.weights_per_load + tokens * dtype.itemsize
+    return stages * in_flight + rows * dtype.itemsize
 
 
 def splits_for(card: Card, batch: int, heads: Heads, dtype: torch.dtype) -> list[Split]:

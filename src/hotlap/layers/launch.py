@@ -5,6 +5,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from hotlap.engine.batch import Shape
+from hotlap.kernels.packed import Weight
 from hotlap.kernels.search import first_of
 from hotlap.kernels.settings import Card, Options, Settings, split_for_drafts, split_for_prompts, splits_for
 from hotlap.layers.attention import Attention
@@ -20,7 +21,7 @@ class Product(Protocol):
     def role(self) -> str: ...
 
     @property
-    def weights(self) -> list[torch.Tensor]: ...
+    def weights(self) -> list[Weight]: ...
 
     def options(self, card: Card, rows: int, dtype: torch.dtype) -> Options: ...
 

@@ -9,11 +9,13 @@ from hotlap.kernels.embed import Rows
 from hotlap.kernels.linear import Epilogue, Projection, Tile, fused_linear, takes_gemv
 from hotlap.kernels.mixed_low_rank import MixedLowRank, mixed_low_rank
 from hotlap.kernels.norm import Norm, Update
+from hotlap.kernels.packed import Weight
 from hotlap.kernels.settings import Card, Options, Settings, tiles_for
 from hotlap.layers.base import Residual
 from hotlap.layers.dora import Dora
 
-MOST_GEMM_ROWS = 64  # From here on cuBLAS is faster, but it cannot read quantised weights.
+MOST_GEMM_ROWS = 64  # From here on cuBLAS is faster.
+MOST_QUANTIZED_GEMM_ROWS = 512  # For cuBLAS, such weights first have to be dequantised into memory.
 SMALL_PRODUCT = 2**30  # rows times weights. Up to here, one launch in place of several gains more than cuBLAS would.
 PLAIN = Epilogue()
 
@@ -35,13 +37,14 @@ class Linear:
         return sum(map(len, self.weights)) // (2 if self.epilogue.gated else 1)
 
     @property
-    def weights(self) -> list[torch.Tensor]:
+    def weights(self) -> list[Weight]:
         return [one.weight for one in self.projections]
 
     def options(self, card: Card, rows: int, dtype: torch.dtype) -> Options:
         is_small = rows * sum(weight.numel() for weight in self.weights) <= SMALL_PRODUCT
         saves_launches = self.epilogue.gated or len(self.projections) > 1
-        if rows <= MOST_GEMM_ROWS or self.weights[0].itemsize == 1 or (is_small and saves_launches):
+        most_rows = MOST_GEMM_ROWS if self.weights[0].dtype == dtype else MOST_QUANTIZED_GEMM_ROWS
+        if rows <= most_rows or (is_small and saves_launches):
             return {self.role: tiles_for(card, rows, self.role, self.weights[0], dtype)}
         return {}
 

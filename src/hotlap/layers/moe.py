@@ -7,6 +7,7 @@ import torch
 from hotlap.kernels.expert_settings import expert_tiles
 from hotlap.kernels.experts import Experts, routed_experts
 from hotlap.kernels.norm import Norm, Update, normalize, settle
+from hotlap.kernels.packed import Weight
 from hotlap.kernels.routing import Routing
 from hotlap.kernels.settings import Card, Options
 from hotlap.layers.base import Residual, Step
@@ -25,7 +26,7 @@ class Routed:
     role = "experts"
 
     @property
-    def weights(self) -> list[torch.Tensor]:
+    def weights(self) -> list[Weight]:
         return [self.experts.gate_up.weight, self.experts.down.weight]
 
     def options(self, card: Card, rows: int, dtype: torch.dtype) -> Options:

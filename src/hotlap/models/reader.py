@@ -145,6 +145,8 @@ def _projection(module: Any) -> tuple[Projection, Dora | None]:
     adapter = None if name is None else lora.low_rank(module, name)
     magnitude = None if name is None else lora.magnitude(module, name)
     if type(base) is QuantizedLinear and magnitude is None:
+        if (packed := base.packed) is not None:
+            return Projection(packed, base.bias, adapter), None
         return Projection(base.codes, base.bias, adapter, base.scale), None
     if type(base) not in (nn.Linear, Conv1D):
         raise Unsupported(f"a projection{'' if magnitude is None else ' with DoRA'} is a {type(base).__name__}")

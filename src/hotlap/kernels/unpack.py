@@ -1,0 +1,261 @@
+"""Reads `Packed` weights inside the kernels, with a few operations for each.
+
+A kernel gets one as the tuple of `pointers`, along with the constants of `constants`.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from hotlap.kernels import packed
+from hotlap.kernels.norm import load_gain
+from hotlap.kernels.packed import WEIGHTS_PER_WORD, Packed, Weight
+
+NESTED_BLOCK = tl.constexpr(packed.NESTED_BLOCK)
+ROWS, COLUMNS = 16, 512  # of a program that dequantises into memory
+
+
+def pointers(weight: Packed) -> tuple[torch.Tensor, ...]:
+    """The words, the scales, the table, and the three parts of `Nested`. The words stand in for what it lacks."""
+    words = weight.words
+    return words, weight.scales, words if weight.table is None else weight.table, *(weight.nested or [words] * 3)
+
+
+def constants(weight: Weight) -> dict[str, Any]:
+    """PER_WORD is 0 for a weight that is not packed."""
+    if not isinstance(weight, Packed):
+        return {"PER_WORD": 0, "GROUP": 0, "BLOCK_ROWS": 0}
+    assert weight.shape[-1] % weight.weights_per_load == weight.group % weight.weights_per_load == 0
+    return {
+        "FORMAT": weight.format,
+        "PER_WORD": WEIGHTS_PER_WORD[weight.format],
+        "GROUP": weight.group,
+        "BLOCK_ROWS": weight.block_rows,
+    }
+
+
+@triton.jit
+def load_table(W, FORMAT: tl.constexpr):
+    """On a GPU each thread of a warp holds one entry, which the others fetch with a shuffle."""
+    table = W[2]
+    if FORMAT == "nf4" and cuda_capability_geq(8):
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+        table = tl.load(W[2] + (lane & 15))
+    return table
+
+
+@triton.jit
+def _load_scales(W, row, column, inside, K: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr):
+    """As they are stored. Nothing here waits for a load, so the next ones can start."""
+    at = row // BLOCK_ROWS * ((K + GROUP - 1) // GROUP) + column // GROUP
+    scales = tl.load(W[1] + at, inside, 0)
+    outer = scales
+    if FORMAT == "nf4" and scales.dtype == tl.uint8:
+        outer = tl.load(W[4] + at // NESTED_BLOCK, inside, 0)
+    return scales, outer
+
+
+@triton.jit
+def _scale_values(W, scales, outer, FORMAT: tl.constexpr):
+    if FORMAT == "mxfp4":
+        values = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif scales.dtype == tl.uint8:
+        values = tl.load(W[3] + scales.to(tl.int32)) * outer + tl.load(W[5])
+    else:
+        values = scales.to(tl.float32)
+    return values
+
+
+@triton.jit
+def _code_value(words, INDEX: tl.constexpr, table, FORMAT: tl.constexpr):
+    """Of each word's weight number INDEX, exactly, in float32."""
+    if FORMAT == "int4":  # The code stays where it is, in the mantissa of a float in which its lowest bit counts 1.
+        PLACE: tl.constexpr = INDEX % 4 * 4
+        bits = (words >> (INDEX // 4 * 16)) & (15 << PLACE) | ((150 - PLACE) << 23)
+        value = bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - PLACE) + 8)
+    elif FORMAT == "nf4":
+        code = words >> ((INDEX ^ 1) * 4)
+        if cuda_capability_geq(8):  # It reads five bits of the code, so the warp holds the table twice.
+            value = tl.inline_asm_elementwise(
+                "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", "=r,r,r", [table, code], tl.float32, True, 1
+            )
+        else:
+            value = tl.load(table + (code & 15))
+    elif FORMAT == "mxfp4":  # Its sign, exponent and mantissa move into a float32's, whose exponent has another bias.
+        value = ((words << (28 - INDEX * 4) >> 6) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
+    else:
+        value = ((words << (24 - INDEX * 8) >> 4) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+    return value
+
+
+@triton.jit
+def _four_columns(x):
+    """Of [..., 4]."""
+    even, odd = tl.split(tl.reshape(x, x.shape[:-1] + [2, 2]))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def _eight_columns(x):
+    """Of [lanes, 8]."""
+    even, odd = tl.split(tl.reshape(x, (x.shape[0], 4, 2)))
+    x0, x2, x4, x6 = _four_columns(even)
+    x1, x3, x5, x7 = _four_columns(odd)
+    return x0, x1, x2, x3, x4, x5, x6, x7
+
+
+@triton.jit
+def load_lanes(
+    W, first, end, START: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    """For the vector kernel, in which a thread, or lane, takes the same four words of every row: one wide load each."""
+    WORDS: tl.constexpr = K // PER_WORD
+    LANES: tl.constexpr = COLUMNS // PER_WORD // 4
+    IS_WHOLE: tl.constexpr = START + COLUMNS <= K
+    row = tl.minimum(first + tl.arange(0, ROWS), end - 1)[:, None]
+    word = START // PER_WORD + tl.arange(0, LANES * 4)[None, :]
+    words = tl.load(W[0] + row.to(tl.int64) * WORDS + word, (word < WORDS) | IS_WHOLE, 0, eviction_policy="evict_first")
+    # Along one axis, each scale lands in the thread that needs it.
+    flat = tl.max_contiguous(tl.arange(0, ROWS * LANES), 1)
+    column = START + flat % LANES * (4 * PER_WORD)
+    scale_row = tl.minimum(first + flat // LANES, end - 1)
+    scales, outer = _load_scales(W, scale_row, column, (column < K) | IS_WHOLE, K, FORMAT, GROUP, BLOCK_ROWS)
+    return words, scales, outer
+
+
+@triton.jit
+def load_lane_inputs(
+    X, GAIN, OFFSET: tl.constexpr, START: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr, PER_WORD: tl.constexpr
+):
+    """One [lanes] for each weight of a lane, with the norm's gain, and the sum of their squares without it."""
+    LANES: tl.constexpr = COLUMNS // PER_WORD // 4
+    WIDTH: tl.constexpr = 4 if X.dtype.element_ty == tl.float32 else 8  # of one load
+    first = START + tl.arange(0, LANES)[:, None] * (4 * PER_WORD)
+    inside = (first < K) | (START + COLUMNS <= K)
+    inputs = ()
+    squares = tl.zeros((LANES,), tl.float32)
+    for i in tl.static_range(4 * PER_WORD // WIDTH):
+        k = first + i * WIDTH + tl.arange(0, WIDTH)[None, :]
+        x = tl.load(X + k, inside, 0.0).to(tl.float32)
+        if GAIN is not None:
+            squares += tl.sum(x * x, 1)
+            x *= load_gain(GAIN, k, inside, OFFSET)
+        inputs += _four_columns(x) if WIDTH == 4 else _eight_columns(x)
+    return inputs, squares[None, :]
+
+
+@triton.jit
+def lane_sums(W, lanes, inputs, table, FORMAT: tl.constexpr, PER_WORD: tl.constexpr):
+    """[rows, lanes]: the products of what `load_lanes` and `load_lane_inputs` gave."""
+    tile, scales, outer = lanes
+    words = _four_columns(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 4, 4)))
+    acc = tl.zeros_like(words[0]).to(tl.float32)
+    if FORMAT == "int4":
+        # A code that is only masked is the subnormal float code * 2 ** (place - 149), and the inputs make up for most
+        # of that. So a weight takes one AND and one multiply-add.
+        input_sum = tl.zeros_like(inputs[0])
+        for i in tl.static_range(32):
+            code = (words[i // 8] >> (i % 8 // 5 * 20)) & (15 << (i % 8 % 5 * 4))
+            acc += code.to(tl.float32, bitcast=True) * (inputs[i] * 2.0 ** (90 - i % 8 % 5 * 4))[None, :]
+            input_sum += inputs[i]
+        acc = acc * 2.0**59 - (8 * input_sum)[None, :]
+    else:
+        for i in tl.static_range(4 * PER_WORD):
+            acc += _code_value(words[i // PER_WORD], i % PER_WORD, table, FORMAT) * inputs[i][None, :]
+    return acc * tl.reshape(_scale_values(W, scales, outer, FORMAT), acc.shape)
+
+
+@triton.jit
+def _unpack(words, scales, table, dtype: tl.constexpr, FORMAT: tl.constexpr, PER_WORD: tl.constexpr):
+    """[rows, words] and the `scales` of equal shares of them, as [rows, columns]."""
+    SHARE: tl.constexpr = words.shape[1] // scales.shape[1]
+    spread = tl.reshape(tl.broadcast_to(scales[:, :, None], (scales.shape[0], scales.shape[1], SHARE)), words.shape)
+    w = ()
+    for i in tl.static_range(PER_WORD):
+        w += ((_code_value(words, i, table, FORMAT) * spread).to(dtype),)
+    if PER_WORD == 4:
+        tile = tl.join(tl.join(w[0], w[2]), tl.join(w[1], w[3]))
+    else:
+        even = tl.join(tl.join(w[0], w[4]), tl.join(w[2], w[6]))
+        odd = tl.join(tl.join(w[1], w[5]), tl.join(w[3], w[7]))
+        tile = tl.join(even, odd)
+    return tl.reshape(tile, (words.shape[0], words.shape[1] * PER_WORD))
+
+
+@triton.jit
+def _tile_scales(
+    W, row, start, K: tl.constexpr, COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    SHARE: tl.constexpr = min(GROUP & -GROUP, COLUMNS)
+    column = start + tl.arange(0, COLUMNS // SHARE)[None, :] * SHARE
+    return _load_scales(W, row[:, None], column, column < K, K, FORMAT, GROUP, BLOCK_ROWS)
+
+
+@triton.jit
+def _tile(
+    W, row, start, scales, table, dtype: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr, PER_WORD: tl.constexpr,
+):  # fmt: skip
+    WORDS: tl.constexpr = K // PER_WORD
+    word = tl.multiple_of(start // PER_WORD, COLUMNS // PER_WORD) + tl.arange(0, COLUMNS // PER_WORD)[None, :]
+    words = tl.load(W[0] + row.to(tl.int64)[:, None] * WORDS + word, word < WORDS, 0, eviction_policy="evict_first")
+    return _unpack(words, _scale_values(W, scales[0], scales[1], FORMAT), table, dtype, FORMAT, PER_WORD)
+
+
+@triton.jit
+def packed_product(
+    W, row, UP, up_row, inputs, is_input, part,
+    K: tl.constexpr, COLUMNS: tl.constexpr, SPLIT_K: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr,
+    FORMAT: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    """[row, input] for W and, if GATED, for UP, over one `part` of the columns. `inputs` points at their starts."""
+    SHARE: tl.constexpr = (K + SPLIT_K * COLUMNS - 1) // (SPLIT_K * COLUMNS) * COLUMNS
+    table = load_table(W, FORMAT)
+    up_table = load_table(UP, FORMAT)
+    acc = tl.zeros((row.shape[0], is_input.shape[0]), tl.float32)
+    up_acc = tl.zeros_like(acc)
+    # Scales are too narrow for Triton's pipeline, so each step loads those of the next.
+    scales = _tile_scales(W, row, part * SHARE, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
+    up_scales = _tile_scales(UP, up_row, part * SHARE, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
+    for step in tl.range(0, SHARE // COLUMNS, num_stages=STAGES):
+        start = part * SHARE + step * COLUMNS
+        column = start + tl.arange(0, COLUMNS)[:, None]
+        x = tl.load(inputs[None, :] + column, ((column < K) | (SHARE * SPLIT_K == K)) & is_input[None, :], 0.0)
+        tile = _tile(W, row, start, scales, table, x.dtype, K, COLUMNS, FORMAT, PER_WORD)
+        scales = _tile_scales(W, row, start + COLUMNS, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
+        acc = tl.dot(tile, x, acc, input_precision="ieee")
+        if GATED:
+            tile = _tile(UP, up_row, start, up_scales, up_table, x.dtype, K, COLUMNS, FORMAT, PER_WORD)
+            up_scales = _tile_scales(UP, up_row, start + COLUMNS, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
+            up_acc = tl.dot(tile, x, up_acc, input_precision="ieee")
+    return acc, up_acc
+
+
+@triton.jit(do_not_specialize=["first", "rows"])
+def _unpack_rows(
+    W, OUT, first, rows, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+):  # fmt: skip
+    line = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    row = first + tl.minimum(line, rows - 1)
+    start = tl.program_id(1) * COLUMNS
+    scales = _tile_scales(W, row, start, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
+    tile = _tile(W, row, start, scales, load_table(W, FORMAT), OUT.dtype.element_ty, K, COLUMNS, FORMAT, PER_WORD)
+    column = start + tl.arange(0, COLUMNS)[None, :]
+    tl.store(OUT + line[:, None] * K + column, tile, (line < rows)[:, None] & (column < K))
+
+
+def unpack_rows(weight: Packed, first: int, out: torch.Tensor) -> None:
+    """Fill `out` with the rows from `first` on."""
+    rows, inputs = out.shape
+    assert out.is_contiguous() and inputs == weight.shape[1] and first + rows <= len(weight)
+    _unpack_rows[triton.cdiv(rows, ROWS), triton.cdiv(inputs, COLUMNS)](
+        pointers(weight), out, first, rows, inputs, ROWS, COLUMNS, **constants(weight)
+    )
