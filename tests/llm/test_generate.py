@@ -119,7 +119,7 @@ def test_an_empty_cache_that_was_passed_is_filled(model):
     ("options", "reason"),
     [
         (lambda model: {"num_beams": 2}, "beam search"),
-        (lambda model: {"assistant_model": tiny(seed=3)}, "assisted"),
+        (lambda model: {"assistant_model": tiny(seed=3), "prompt_lookup_num_tokens": 2}, "assistant_model"),
         (lambda model: {"output_hidden_states": True}, "output_hidden_states"),
         (lambda model: {"position_ids": torch.arange(3, 9, device=DEVICE)[None]}, "position_ids"),
         (lambda model: {"attention_mask": torch.tensor([[1, 1, 0, 1, 1, 1]], device=DEVICE)}, "on the left"),

@@ -1,18 +1,23 @@
 """The one generation loop. Tokens stay on the device, and the host reads them a step behind."""
 
+import contextlib
 from collections import deque
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 
-from hotlap.engine.batch import MAX_ROWS
+from hotlap.engine.batch import MAX_ROWS, to_device
 from hotlap.engine.executor import Executor
+from hotlap.engine.lockstep import Lockstep
 from hotlap.engine.mode import without_autocast
 from hotlap.engine.runner import Runners
 from hotlap.engine.sampler import Draw, Sampler
 from hotlap.engine.scheduler import Policy, Scheduler
 from hotlap.engine.sequence import Sequence, Span
-from hotlap.engine.speculation import Drafter
+from hotlap.engine.speculation import MOST_ROWS, MOST_TOKENS, Drafter, Outcome
+from hotlap.engine.staggered import Staggered
 from hotlap.errors import HotlapError
 
 RUNS_AHEAD_ON = ("cuda",)
@@ -39,10 +44,11 @@ class Engine:
     ) -> None:
         self.executor = executor
         self.runners = runners
-        self.sampler = sampler
+        self.sampler = sampler.for_drafts() if drafter and isinstance(sampler, Lockstep) else sampler
+        self.in_lockstep = isinstance(self.sampler, Lockstep)
         self.drafter = drafter
-        self.scheduler = Scheduler(executor.cache, policy, runners.prefill is not runners.decode, drafter)
-        self.may_run_ahead = executor.cache.spec.device.type in RUNS_AHEAD_ON and drafter is None
+        self.scheduler = Scheduler(executor.cache, policy, runners.prefill is not runners.decode)
+        self.may_run_ahead = executor.cache.spec.device.type in RUNS_AHEAD_ON
         self.in_flight: deque[_InFlight] = deque()
         with without_autocast(executor.cache.spec.device):
             for runner in set(runners):
@@ -56,18 +62,24 @@ class Engine:
         self.scheduler.add(sequence)
 
     def run(self) -> None:
-        while self.has_work:
-            self.step()
+        with self.drafter.running() if self.drafter else contextlib.nullcontext():
+            while self.has_work:
+                self.step()
 
     def step(self) -> list[Sequence]:
         """Return the sequences that the host has now seen finish."""
         self.executor.num_steps += 1
-        spans, logits = self._compute(self.scheduler.schedule())
+        spans = self.scheduler.schedule()
+        if self.drafter:
+            spans, on_host = self._with_drafts(self.drafter, spans)
+            if any(span.drafts for span in spans):
+                return self._check_drafts(self.drafter, spans, on_host)
+            if decoding := [Outcome(span.sequence, 0, 0) for span in spans if _decodes(span)]:
+                self.drafter.record(decoding)
+        spans, logits = self._compute(spans)
         if logits is None:
             return self._receive()
-        if spans[0].drafts:
-            return self._check_drafts(spans[0], logits)
-        return self._advance([span.sequence for span in spans if span.num_logits], logits)
+        return self._advance([span.sequence for span in spans if span.num_logits], logits, self.may_run_ahead)
 
     def forget_cache(self) -> list[Sequence]:
         """For when other work has used the executor. Return the sequences that the draws in flight finish."""
@@ -88,27 +100,72 @@ class Engine:
             return generated + prompts, second if first is None else first
         return generated + prompts, torch.cat([first, second])
 
-    def _advance(self, sequences: list[Sequence], logits: torch.Tensor) -> list[Sequence]:
+    def _advance(self, sequences: list[Sequence], logits: torch.Tensor, may_run_ahead: bool) -> list[Sequence]:
         draw = self.sampler.sample(sequences, logits)
         if draw is None:
             return self._receive()
-        run_ahead = draw.run_ahead and self.may_run_ahead and len(draw.tokens) <= MAX_ROWS
         self._send(draw)
+        run_ahead = draw.run_ahead and may_run_ahead and len(draw.tokens) <= MAX_ROWS
+        if run_ahead and self.drafter:
+            run_ahead = not self._may_draft(self.drafter)
         if run_ahead:
             self.executor.inputs.note_draw(draw.tokens)
         return self._receive(leave=int(run_ahead))
 
-    def _check_drafts(self, span: Span, logits: torch.Tensor) -> list[Sequence]:
-        assert self.drafter is not None
-        sequence = span.sequence
-        finished = self._advance([sequence], logits[:1])
-        for index, draft in enumerate(span.drafts, 1):
-            if finished or sequence.tokens[-1] != draft:
+    def _may_draft(self, drafter: Drafter) -> bool:
+        running = self.scheduler.running
+        return 0 < len(running) <= MOST_ROWS and drafter.may_propose(running, self.in_lockstep)
+
+    def _with_drafts(self, drafter: Drafter, spans: list[Span]) -> tuple[list[Span], torch.Tensor | None]:
+        """Only a step in which all decode gets any. Those that are on the device reach the host before its tokens."""
+        sequences = self.scheduler.running
+        if self.in_flight or not 0 < len(spans) == len(sequences) <= MOST_ROWS or not all(map(_decodes, spans)):
+            return spans, None
+        rooms = [min(span.sequence.max_len - 1 - span.end, MOST_TOKENS // len(spans) - 1) for span in spans]
+        if isinstance(self.sampler, Staggered):
+            rooms = [min(room, self.sampler.room(span.sequence)) for room, span in zip(rooms, spans, strict=True)]
+        drafts = drafter.propose([span.sequence for span in spans], rooms, self.in_lockstep)
+        if drafts is None:
+            return spans, None
+        spans = list(map(self.scheduler.with_drafts, spans, drafts.tokens))
+        if drafts.on_device is None:
+            return spans, None
+        self.executor.inputs.note_draw(drafts.on_device)
+        return spans, drafts.on_device.to("cpu", non_blocking=drafts.on_device.is_cuda)
+
+    def _check_drafts(self, drafter: Drafter, spans: list[Span], on_host: torch.Tensor | None) -> list[Sequence]:
+        """Each sequence gets a token, and one more after each that equals its draft."""
+        logits = self.executor.run(self.runners.decode, spans)
+        assert logits is not None
+        # The host waits once for a sampler that can choose all tokens at once, and otherwise for each.
+        chosen = self.sampler.sample_drafted(spans, logits).tolist() if isinstance(self.sampler, Staggered) else None
+        starts = accumulate((span.num_logits for span in spans), initial=0)
+        going = list(zip(spans, starts, strict=False))
+        accepted = {span.sequence: 0 for span in spans}
+        finished = []
+        depth = 0
+        while going:
+            sequences = [span.sequence for span, _ in going]
+            rows = [start + depth for _, start in going]
+            if chosen is None:
+                finished += self._advance(sequences, _rows_of(logits, rows), may_run_ahead=False)
+            else:
+                finished += self._append(sequences, [chosen[row] for row in rows])
+            going = [(span, start) for span, start in going if _is_right(span, depth, on_host)]
+            if self.in_lockstep and len(going) < len(self.scheduler.running):
                 break
-            sequence.num_computed += 1
-            self.drafter.tally["accepted"] += 1
-            finished = self._advance([sequence], logits[index : index + 1])
+            for span, _ in going:
+                span.sequence.num_computed += 1
+                accepted[span.sequence] += 1
+            depth += 1
+        drafter.record([Outcome(span.sequence, len(span.drafts), accepted[span.sequence]) for span in spans])
         return finished
+
+    def _append(self, sequences: list[Sequence], tokens: list[int]) -> list[Sequence]:
+        """For tokens that are on the host already."""
+        for sequence, token in zip(sequences, tokens, strict=True):
+            sequence.tokens.append(token)
+        return self._accept(sequences, [len(sequence.tokens) for sequence in sequences], tokens, [])
 
     def _send(self, draw: Draw) -> None:
         for row, sequence in enumerate(draw.sequences):
@@ -130,15 +187,23 @@ class Engine:
             if arrived is not None:
                 arrived.synchronize()
             tokens, *extras = (tensor.tolist() for tensor in tensors)
-            self._check_drawn(sequences, tokens)
-            ended = self.sampler.accept(sequences, tokens, *extras)
-            for sequence, length, token, has_ended in zip(sequences, lengths, tokens, ended, strict=True):
-                if not sequence.finished:
-                    sequence.tokens[length - 1] = token
-                    if has_ended or length == sequence.max_len:
-                        del sequence.tokens[length:]  # The step that ran ahead was one too many.
-                        sequence.finished = True
-                        finished.append(sequence)
+            finished += self._accept(sequences, lengths, tokens, extras)
+        return finished
+
+    def _accept(
+        self, sequences: list[Sequence], lengths: list[int], tokens: list[int], extras: Iterable[list]
+    ) -> list[Sequence]:
+        """Each token is the last of its sequence at that length."""
+        self._check_drawn(sequences, tokens)
+        ended = self.sampler.accept(sequences, tokens, *extras)
+        finished = []
+        for sequence, length, token, has_ended in zip(sequences, lengths, tokens, ended, strict=True):
+            if not sequence.finished:
+                sequence.tokens[length - 1] = token
+                if has_ended or length == sequence.max_len:
+                    del sequence.tokens[length:]  # The step that ran ahead was one too many.
+                    sequence.finished = True
+                    finished.append(sequence)
         if finished:
             self.scheduler.finish(finished)
         return finished
@@ -152,3 +217,21 @@ class Engine:
                         "token: check the weights, the dtype and the logits processors"
                     )
                     self.scheduler.fail(sequence, error)
+
+
+def _decodes(span: Span) -> bool:
+    return span.num_logits == span.end - span.start == 1 and span.start >= span.sequence.prompt_len
+
+
+def _is_right(span: Span, depth: int, on_host: torch.Tensor | None) -> bool:
+    """Whether the sequence goes on, and its latest token is the span's draft at this depth."""
+    if span.sequence.finished or depth == len(span.drafts):
+        return False
+    draft = span.drafts[depth]
+    return span.sequence.tokens[-1] == (draft if on_host is None else int(on_host[~draft]))
+
+
+def _rows_of(logits: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    if len(rows) == 1:
+        return logits[rows[0] : rows[0] + 1]
+    return logits.index_select(0, to_device(rows, torch.long, logits.device))

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 
 from hotlap.engine.batch import to_device
-from hotlap.engine.sampler import Draw
+from hotlap.engine.sampler import Draw, Sampler
 from hotlap.engine.sequence import Sequence
 
 
@@ -26,6 +26,10 @@ class Lockstep(ABC):
     def ended(self, tokens: list[int], *extras: list) -> list[bool]:
         """Which rows need no more steps, given a draw on the host."""
         return [False] * len(tokens)
+
+    def for_drafts(self) -> Sampler:
+        """What samples in its place in a call with drafts."""
+        return self
 
     def sample(self, sequences: list[Sequence], logits: torch.Tensor) -> Draw | None:
         if sequences == self.rows:

@@ -9,6 +9,7 @@ import torch
 
 from hotlap.engine.batch import to_device
 from hotlap.engine.choose import Chooser, Filters
+from hotlap.engine.prompt_lookup import Lookup
 from hotlap.engine.sampler import Draw
 from hotlap.engine.sequence import Sequence
 
@@ -23,6 +24,7 @@ class SamplingParams:
     # For what the filters do not cover. It takes ids [1, n] and scores [1, vocabulary], and comes before them.
     processor: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None = None
     top_logprobs: int = 0  # how many of the likeliest tokens to list beside each logprob
+    lookup: Lookup | None = None
 
 
 class Drawn(NamedTuple):
@@ -52,6 +54,9 @@ class RequestSampler:
 
     def add(self, sequence: Sequence, params: SamplingParams) -> None:
         self.states[sequence] = _State(params)
+
+    def lookup_of(self, sequence: Sequence) -> Lookup | None:
+        return self.states[sequence].params.lookup
 
     def take_drawn(self) -> list[tuple[Sequence, Drawn]]:
         """What each sequence has drawn since it was last asked."""

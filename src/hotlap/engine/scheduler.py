@@ -12,7 +12,6 @@ from hotlap.engine.batch import MAX_ROWS, MAX_TABLE_ENTRIES, MAX_TOKENS
 from hotlap.engine.block_manager import BlockManager, PagePool, block_hashes
 from hotlap.engine.kv_cache import PAGE_SIZE, KVCache, pages_for
 from hotlap.engine.sequence import Sequence, Span
-from hotlap.engine.speculation import Drafter
 from hotlap.errors import HotlapError
 
 # The pool grows ahead of each sequence by this many tokens, by as many as it has generated, or by these bytes in all.
@@ -40,12 +39,11 @@ class Policy:
 
 
 class Scheduler:
-    def __init__(self, cache: KVCache, policy: Policy, cut_after_prompt: bool, drafter: Drafter | None) -> None:
+    def __init__(self, cache: KVCache, policy: Policy, cut_after_prompt: bool) -> None:
         """With `cut_after_prompt`, no span holds both a prompt's tokens and generated ones."""
         self.cache = cache
         self.policy = policy
         self.cut_after_prompt = cut_after_prompt
-        self.drafter = drafter
         self.blocks = BlockManager(cache, self._forecast)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # by index
@@ -111,14 +109,22 @@ class Scheduler:
         if self.waiting and self.num_preemptions == preemptions:
             self._admit_waiting(step)
         self.blocks.flush_copies()
-        for sequence, start, end, _, _, drafts in step.spans:
-            sequence.num_computed = end - len(drafts)
+        for sequence, start, end, _, _, _ in step.spans:
+            sequence.num_computed = end
             if start < sequence.prompt_len:
                 self.blocks.publish(sequence, start, end)
         if self.cache.spec.recurrent:
             for span in step.spans:
                 span.sequence.block_tables[-1].reverse()  # This step reads the state that the last one wrote.
         return step.spans
+
+    def with_drafts(self, span: Span, drafts: tuple[int, ...]) -> Span:
+        """For a span that was just scheduled. Nothing is preempted for drafts: without room, they are left out."""
+        sequence, end = span.sequence, span.end + len(drafts)
+        sequence.num_computed = span.start  # Its window must not move on before the step has run.
+        has_room = self.blocks.reserve(sequence, end)
+        sequence.num_computed = span.end
+        return span._replace(end=end, num_logits=1 + len(drafts), drafts=drafts) if has_room else span
 
     def _restart_outdated(self) -> None:
         switch = self.policy.rope_switch
@@ -187,8 +193,7 @@ class Scheduler:
         start = sequence.num_computed
         length = len(sequence.tokens)
         if start == length - 1:
-            drafts = self.drafter.propose(sequence) if self.drafter and start >= sequence.prompt_len else ()
-            return Span(sequence, start, length + len(drafts), 1 + len(drafts), sequence.rope_len, drafts)
+            return Span(sequence, start, length, 1, sequence.rope_len)
         end = min(length, start + step.tokens_left)
         if self.cut_after_prompt and start < sequence.prompt_len:
             end = min(end, sequence.prompt_len)

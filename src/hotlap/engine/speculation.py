@@ -1,63 +1,71 @@
 """Drafts: guesses at a sequence's next tokens, which one step checks all at once."""
 
+import contextlib
+from abc import ABC, abstractmethod
 from collections import Counter
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 from hotlap.engine.sequence import Sequence
 
 MOST_DRAFTS = 15  # With the token before them, they fill one tile of the matrix kernels.
-USUAL_NGRAM, LONGEST_NGRAM = 4, 16
+MOST_ROWS = 16  # in a step with drafts. A larger one has no CUDA graph.
+MOST_TOKENS = 64  # in such a step. Past that many, each one has its price.
 
 
-class Drafter(Protocol):
-    """It serves a lone sequence. The sampler still picks every token: a right draft only has its logits ready."""
-
-    tally: Counter[str]
-
-    def propose(self, sequence: Sequence) -> tuple[int, ...]: ...
+class Drafts(NamedTuple):
+    tokens: list[tuple[int, ...]]  # for each sequence. A negative one stands for `on_device[~token]`.
+    on_device: torch.Tensor | None = None
 
 
-class Ngrams:
-    def __init__(self, longest: int) -> None:
-        self.longest = longest
-        self.tokens: list[int] = []
-        self.follower: dict[tuple[int, ...], int] = {}  # where the token after each n-gram's last occurrence stands
+class Outcome(NamedTuple):
+    """Of one sequence's step."""
 
-    def add(self, token: int) -> None:
-        for ending in self._endings():
-            self.follower[ending] = len(self.tokens)
-        self.tokens.append(token)
-
-    def draft(self, most: int) -> list[int]:
-        start = next((self.follower[ending] for ending in self._endings() if ending in self.follower), None)
-        return [] if start is None else self.tokens[start : start + max(most, 0)]
-
-    def _endings(self) -> list[tuple[int, ...]]:
-        return [tuple(self.tokens[-size:]) for size in range(min(self.longest, len(self.tokens)), 0, -1)]
+    sequence: Sequence
+    drafted: int
+    accepted: int
 
 
-class PromptLookup:
-    """Drafts the tokens that followed the text's ending the last time."""
+class Drafter(ABC):
+    """The sampler still picks every token: a right draft only has its logits ready."""
 
-    def __init__(self, prompt: list[int], num_drafts: int, ngram: int, border: int | None, positions: int) -> None:
-        """No span reaches across the length `border`, at which the rope changes, or past the model's `positions`."""
-        self.unread = prompt
-        self.num_drafts = num_drafts
-        self.ngrams = Ngrams(ngram)
-        self.border = border
-        self.positions = positions
-        self.num_read = 0  # of the generated tokens
-        self.tally = Counter(steps=0, drafted=0, accepted=0)
+    @abstractmethod
+    def propose(self, sequences: list[Sequence], rooms: list[int], together: bool) -> Drafts | None:
+        """At most `rooms` drafts each. If they advance `together`, a draft counts only where all are right."""
 
-    def propose(self, sequence: Sequence) -> tuple[int, ...]:
-        length = len(sequence.tokens)
-        for token in (*self.unread, *sequence.tokens[sequence.prompt_len + self.num_read :]):
-            self.ngrams.add(token)
-        self.unread = []
-        self.num_read = length - sequence.prompt_len
-        end = min(sequence.max_len - 1, self.positions)
-        if self.border is not None and length <= self.border:
-            end = min(end, self.border)
-        drafts = self.ngrams.draft(min(self.num_drafts, end - length))
-        self.tally.update(steps=1, drafted=len(drafts))
-        return tuple(drafts)
+    def may_propose(self, sequences: list[Sequence], together: bool) -> bool:
+        """Once their last tokens have reached the host. If not, the next step does not wait for those."""
+        return True
+
+    def record(self, outcomes: list[Outcome]) -> None:  # noqa: B027
+        """It is told of every step after a prompt, with or without drafts."""
+
+    def running(self) -> contextlib.AbstractContextManager[object]:
+        """The engine runs a whole call inside it."""
+        return contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What no span of the target may reach across."""
+
+    positions: int
+    rope_switch: int | None  # the length at which the rope changes
+
+    def room(self, sequence: Sequence) -> int:
+        room = self.positions - len(sequence.tokens)
+        if self.rope_switch is not None and sequence.rope_len <= self.rope_switch:
+            room = min(room, self.rope_switch - sequence.rope_len)
+        return max(room, 0)
+
+
+Tally = Callable[[Counter[str]], None]  # It adds counts to the report.
+
+
+def counts_of(outcomes: list[Outcome]) -> Counter[str]:
+    drafted = sum(outcome.drafted for outcome in outcomes)
+    accepted = sum(outcome.accepted for outcome in outcomes)
+    return Counter(steps=len(outcomes), drafted=drafted, accepted=accepted)

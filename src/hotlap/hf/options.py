@@ -10,16 +10,15 @@ from torch import nn
 from transformers import MaxLengthCriteria, StoppingCriteriaList, StopStringCriteria
 
 from hotlap.engine.sequence import Sequence
-from hotlap.engine.speculation import LONGEST_NGRAM, MOST_DRAFTS, USUAL_NGRAM, PromptLookup
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.hf import compat
 from hotlap.hf.caches import is_plain
+from hotlap.hf.drafts import screen_drafts
 
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
-_OWN_ARGUMENTS = ("inputs", "generation_config", "streamer", "tokenizer", *CALLBACKS)
+_OWN_ARGUMENTS = ("inputs", "generation_config", "streamer", "tokenizer", "assistant_model", *CALLBACKS)
 # `generate` does not pass the labels on.
 _MODEL_ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", "labels", *compat.CACHE_NAMES)
-_OTHER_DRAFTS = ("assistant_early_exit", "use_mtp", "speculation_type")
 _STOCK_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size", "is_assistant")
 
 
@@ -76,8 +75,8 @@ def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[...
         del options["synced_gpus"]
     config, others = defaults.resolve(arguments.get("generation_config"), options)
     mode = config.get_generation_mode(arguments.get("assistant_model")).value
-    if mode == "assisted_generation" and config.prompt_lookup_num_tokens is not None:
-        _screen_lookup(config, arguments)
+    if mode == "assisted_generation":
+        screen_drafts(defaults.model, config, arguments)
     elif mode not in ("greedy_search", "sample"):
         raise Unsupported(f"the call asks for {mode.replace('_', ' ')}")
     asked = [name for name in _STOCK_ONLY if getattr(config, name, None)]
@@ -100,31 +99,6 @@ def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[...
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
         forwarded["stop_strings"] = None
     return functools.partial(type(defaults.model).generate, defaults.model, **forwarded)
-
-
-def _screen_lookup(config: Any, arguments: dict[str, Any]) -> None:
-    drafts = config.prompt_lookup_num_tokens
-    if config.do_sample:
-        raise Unsupported("the call asks for prompt lookup with sampling")
-    if arguments.get("assistant_model") is not None or any(getattr(config, name, None) for name in _OTHER_DRAFTS):
-        raise Unsupported("the call asks for assisted generation")
-    sizes = (drafts, config.max_matching_ngram_size or 1)
-    if not config.use_cache or any(type(size) is not int or size < 1 for size in sizes):
-        raise Unsupported("the call asks for prompt lookup without a cache, or with sizes that are not positive")
-
-
-def read_lookup(model: Any, prompt: Prompt, ids: torch.Tensor, config: Any) -> PromptLookup | None:
-    if config.prompt_lookup_num_tokens is None:
-        return None
-    if len(prompt.pads) > 1:
-        raise Unsupported("the call asks for prompt lookup on a batch")
-    return PromptLookup(
-        prompt=ids[0].tolist(),
-        num_drafts=min(config.prompt_lookup_num_tokens, MOST_DRAFTS),
-        ngram=min(config.max_matching_ngram_size or USUAL_NGRAM, LONGEST_NGRAM),
-        border=compat.long_rope_switch(model.config),
-        positions=compat.positions_of(model.config),
-    )
 
 
 def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], given_mask: Any, max_length: int) -> Prompt:

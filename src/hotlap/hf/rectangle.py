@@ -17,9 +17,12 @@ from transformers import (
 
 from hotlap.engine.batch import to_device
 from hotlap.engine.choose import Chooser, Filters
+from hotlap.engine.foresight import Foresight, Noise
 from hotlap.engine.lockstep import Lockstep
-from hotlap.engine.sampler import Draw
+from hotlap.engine.sampler import Draw, Sampler
 from hotlap.engine.sequence import Sequence
+from hotlap.engine.speculation import MOST_ROWS
+from hotlap.engine.staggered import Staggered
 from hotlap.hf import compat
 
 # In the order in which both transformers and `Filters` apply them.
@@ -58,8 +61,9 @@ class RectangleSampler(Lockstep):
         self.prompt = ids.long()
         self.observers = observers
         self.choose = Chooser()
-        self.do_sample = bool(config.do_sample)
-        self.processors, filters = split_off_filters(processors, self.do_sample, fuse=not observers.scores)
+        do_sample = bool(config.do_sample)
+        self.given_processors = processors
+        self.processors, filters = split_off_filters(processors, do_sample, fuse=not observers.scores)
         self.filters = [filters] * len(rows)
         self.criteria = [criterion for criterion in criteria if type(criterion) is not MaxLengthCriteria]
         stock_eos = [criterion for criterion in self.criteria if type(criterion) is EosTokenCriteria]
@@ -67,6 +71,7 @@ class RectangleSampler(Lockstep):
         pad = compat.pad_token(config) if any(hasattr(one, "eos_token_id") for one in criteria) else None
         self.pad = None if pad is None else int(pad)
         self.vocabulary = model.get_input_embeddings().weight.shape[0]
+        self.noise = Noise(len(rows), self.vocabulary) if do_sample else None
         self.positions = compat.positions_of(model.config)
         self.rope_switch = compat.long_rope_switch(model.config)
 
@@ -85,13 +90,10 @@ class RectangleSampler(Lockstep):
 
     def draw(self, logits: torch.Tensor) -> Draw:
         scores = self._processed(logits)
-        noise = scores.new_empty(scores.shape, dtype=torch.float32).exponential_() if self.do_sample else None
+        noise = None if self.noise is None else self.noise.take(scores)
         tokens = self.choose(scores, self.filters, noise)
         self.num_drawn += 1
-        # A callback must not see a step that stock would not take, and no step may run past a table of positions.
-        longest = self.rows[0].prompt_len + self.rows[0].lead + self.num_drawn
-        run_ahead = not self.observers.callbacks and longest < self.positions
-        run_ahead &= longest - 1 != self.rope_switch  # The next step would drop the cache of rows that may have ended.
+        run_ahead = self._may_run_ahead(self.num_drawn)
         if self.done_on_device is None:
             return Draw(self.rows, tokens, run_ahead=run_ahead)
         tokens = self._append(tokens, self.done_on_device)
@@ -108,12 +110,30 @@ class RectangleSampler(Lockstep):
         )
         return [False] * len(tokens) if self.feeds_finished_rows and not all(self.done) else self.done
 
+    def for_drafts(self) -> Sampler:
+        is_watched = self.ids is not None or self.observers.scores or self.observers.logits
+        if is_watched or len(self.rows) > MOST_ROWS:
+            return self
+        return Staggered(self, self.foresight(), self.eos, self._may_run_ahead)
+
+    def foresight(self) -> Foresight:
+        """It chooses as this sampler would without the processors that come before the filters."""
+        _, filters = split_off_filters(self.given_processors, do_sample=self.noise is not None)
+        return Foresight(filters, self.noise)
+
     def sequences(self) -> torch.Tensor:
         return torch.cat([self.prompt, to_device(self.columns, torch.long, self.prompt.device).T], 1)
 
     def kept(self, steps: list[torch.Tensor]) -> tuple[torch.Tensor, ...] | None:
         """Of `scores` or `logits`, without the step that ran ahead."""
         return tuple(steps[: len(self.columns)]) or None
+
+    def _may_run_ahead(self, num_drawn: int) -> bool:
+        # A callback must not see a step that stock would not take, and no step may run past a table of positions.
+        longest = self.rows[0].prompt_len + self.rows[0].lead + num_drawn
+        if self.observers.callbacks or longest >= self.positions:
+            return False
+        return longest - 1 != self.rope_switch  # The next step would drop the cache of rows that may have ended.
 
     def _processed(self, logits: torch.Tensor) -> torch.Tensor:
         if not (self.processors or self.observers.scores or self.observers.logits):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from hotlap.engine.choose import Filters
+from hotlap.engine.prompt_lookup import Lookup
 from hotlap.engine.request_sampler import SamplingParams
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.hf import compat
@@ -23,7 +24,7 @@ _PROMPTS = ("input_ids", "prompt", "messages")
 _WHOLE = {
     "max_new_tokens": (1, math.inf), "max_length": (1, math.inf), "min_new_tokens": (0, math.inf),
     "min_length": (0, math.inf), "top_k": (0, math.inf), "no_repeat_ngram_size": (0, math.inf),
-    "seed": (-(2**63), 2**64 - 1),
+    "seed": (-(2**63), 2**64 - 1), "prompt_lookup_num_tokens": (1, math.inf), "max_matching_ngram_size": (1, math.inf),
 }  # fmt: skip
 _REAL = {
     "temperature": (0, 1e30), "top_p": (0, 1), "min_p": (0, 1), "repetition_penalty": (1e-30, 1e30),
@@ -116,9 +117,18 @@ class RequestReader:
         options |= {"min_length": len(ids) + least if least is not None else options["min_length"] or 0}
         options |= {"min_new_tokens": None, "seed": options.get("seed"), "logprobs": options.get("logprobs")}
         seed, logprobs = options.pop("seed"), options.pop("logprobs")
+        num_drafts = options["prompt_lookup_num_tokens"]
+        lookup = Lookup.of(num_drafts, options["max_matching_ngram_size"]) if num_drafts else None
+        options["prompt_lookup_num_tokens"] = None  # The stock code would draw other tokens with it.
         filters, processor = self._filters(options, ids)
         params = SamplingParams(
-            filters, _eos(options["eos_token_id"]), options["min_length"], seed, bool(logprobs), processor
+            filters,
+            _eos(options["eos_token_id"]),
+            options["min_length"],
+            seed,
+            bool(logprobs),
+            processor,
+            lookup=lookup,
         )
         return Request(ids.astype(np.int32).tobytes(), new_tokens, params, options, adapter)
 

@@ -104,7 +104,8 @@ def decode_shape(rows: int) -> Shape:
 
 
 def _prompt_shape(tokens: int) -> Shape:
-    return Shape(tokens, PROMPT_ROWS, num_decodes=0, num_logits=PROMPT_ROWS, max_query_len=tokens, max_seq_len=0)
+    """It also serves a batch with drafts, which wants every token's logits."""
+    return Shape(tokens, PROMPT_ROWS, num_decodes=0, num_logits=tokens, max_query_len=tokens, max_seq_len=0)
 
 
 def _round_up(size: int, sizes: tuple[int, ...]) -> int:

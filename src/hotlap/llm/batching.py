@@ -18,6 +18,7 @@ from hotlap.hf import compat
 from hotlap.hf.adapters import using_adapters
 from hotlap.hf.generate_batch import BatchCall
 from hotlap.hf.requests import Completion, Request, RequestReader
+from hotlap.llm.drafts import check_lookups, lookup_for_requests
 from hotlap.llm.late_checks import LateChecks
 from hotlap.llm.plan import Plan
 from hotlap.llm.routing import TunedGenerate
@@ -82,6 +83,7 @@ class Batcher:
         parts = checks.parts
         self.checks = checks
         switch = compat.long_rope_switch(parts.model.config)
+        self.findings = tuned.findings
         self.notes = tuned.findings.notes
         self.sampler = RequestSampler(parts.spec.device)
         self.engine = parts.engine(
@@ -91,6 +93,8 @@ class Batcher:
 
     def go_on_with(self, checks: LateChecks) -> None:
         """Those that mix adapters can take over between any two steps."""
+        if checks is not self.checks:
+            self.engine.drafter = None  # until a request has had the new runners' check of drafts verified
         self.checks = checks
         self.engine.runners = checks.runners
 
@@ -99,6 +103,8 @@ class Batcher:
             self.notes.append(ONE_AT_A_TIME)
         sequence = sequence_of(index, request)
         sequence.adapter = 0 if request.adapter is None else self.checks.adapters.index(request.adapter)
+        if request.params.lookup and self.engine.drafter is None:
+            self.engine.drafter = lookup_for_requests(self.checks, self.findings, self.sampler)
         self.sampler.add(sequence, request.params)
         self.engine.add(sequence)
         return sequence
@@ -114,6 +120,7 @@ def check_requests(target: Any, plan: Plan, requests: list[Request], mixes: bool
         raise Unsupported("the adapter works on each call's prompt, as prompt tuning does")
     checks = plan.mixing_adapters() if mixes or any(request.adapter for request in requests) else plan.checks
     _check_lengths(checks, requests)
+    check_lookups(checks, requests)
     return checks
 
 

@@ -7,10 +7,12 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 
 from hotlap.engine.mode import inference
+from hotlap.engine.pace import Costs
 from hotlap.engine.runner import Runners
 from hotlap.errors import Unsupported, describe
 from hotlap.hf import compat
 from hotlap.hf.trainers import unmarked
+from hotlap.llm.draft_costs import costs_of
 from hotlap.llm.lengths import SHORT_PROMPT, Turn, longest_verified, turns_of
 from hotlap.llm.mixture_check import ReferenceRuns, has_near_ties, judge_mixture
 from hotlap.llm.parts import Parts
@@ -35,6 +37,10 @@ class LateChecks:
             own = [length for runner in runners for length in runner.turning_lengths]
             self.turns = turns_of(parts.model, parts.spec, own, has_foreign_code)
 
+    @functools.cached_property
+    def costs(self) -> Costs:
+        return costs_of(self.parts.model, self.runners.decode, self.parts.for_decode.model)
+
     def check_changed_model(self) -> None:
         for batch in self.parts.verified_sizes:
             self._check("the changed model", SHORT_PROMPT, [row % SHORT_PROMPT for row in range(batch)])
@@ -42,8 +48,10 @@ class LateChecks:
     def check_adapters(self) -> None:
         self._check("a batch with mixed adapters", SHORT_PROMPT, [row % 5 for row in range(len(self.adapters))])
 
-    def check_drafts(self, width: int) -> None:
-        self._check("the step that checks drafts", SHORT_PROMPT, [0], steps=width + 1, as_drafts=True)
+    def check_drafts(self, width: int, in_batches: bool = False) -> None:
+        """A batch shrinks as its rows finish, so a single row is always checked."""
+        for pads in ([0], [0, 1])[: 1 + in_batches]:
+            self._check("the step that checks drafts", SHORT_PROMPT, pads, steps=width + 1, as_drafts=True)
 
     def check_without_cache(self) -> None:
         """A model whose tokens see later ones gives other results without a cache."""

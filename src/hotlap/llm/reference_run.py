@@ -1,7 +1,6 @@
 """Runs the untouched model: to record its graphs, and for the outputs that candidates are held to."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -16,7 +15,7 @@ from hotlap.engine.lockstep import Lockstep
 from hotlap.engine.runner import Runners
 from hotlap.engine.sampler import Draw, Sampler
 from hotlap.engine.sequence import Sequence as TokenSequence
-from hotlap.engine.speculation import Drafter
+from hotlap.engine.speculation import Drafter, Drafts
 from hotlap.errors import Unsupported
 from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
@@ -105,21 +104,20 @@ class MakesEngines(Protocol):
     def engine(self, runners: Runners, sampler: Sampler, drafter: Drafter | None = None, **policy: Any) -> Engine: ...
 
 
-class Forced(Lockstep):
+class Forced(Lockstep, Drafter):
     """Feeds the given tokens [batch, steps] whatever the logits, which it keeps. As a drafter it is always right."""
 
     def __init__(self, rows: list[TokenSequence], tokens: torch.Tensor) -> None:
         super().__init__(rows)
         self.tokens = tokens.int()
         self.logits: list[torch.Tensor] = []
-        self.tally: Counter[str] = Counter()
 
     def draw(self, logits: torch.Tensor) -> Draw:
         self.logits.append(logits.to(torch.float32, copy=True))
         return Draw(self.rows, self.tokens[:, len(self.logits) - 1].contiguous())
 
-    def propose(self, sequence: TokenSequence) -> tuple[int, ...]:
-        return tuple(self.tokens[0, len(self.logits) : -1].tolist())
+    def propose(self, sequences: list[TokenSequence], rooms: list[int], together: bool) -> Drafts:
+        return Drafts([tuple(row[: min(rooms)]) for row in self.tokens[:, len(self.logits) :].tolist()])
 
 
 def forced(

@@ -15,15 +15,15 @@ from hotlap.errors import Unsupported
 from hotlap.graphs.record import named_arguments
 from hotlap.hf import compat
 from hotlap.hf.caches import copy_in, copy_out
-from hotlap.hf.options import CALLBACKS, check_tokens, length_limit, read_lookup, read_prompt, read_rope_switch, screen
+from hotlap.hf.options import CALLBACKS, check_tokens, length_limit, read_prompt, read_rope_switch, screen
 from hotlap.hf.rectangle import Observers, RectangleSampler
+from hotlap.llm.drafts import Drafting, without_drafts_if_recurrent
 from hotlap.llm.plan import Plan
 from hotlap.torch_compat import is_intercepted
 from hotlap.tuning.attach import Override, this_thread
 from hotlap.tuning.report import Findings
 
 STALL_SECONDS = 5.0
-NO_DRAFTS = "Prompt lookup drafts nothing: the winner's plain steps are faster than checking drafts in eager."
 
 
 class TunedGenerate(Override):
@@ -34,6 +34,7 @@ class TunedGenerate(Override):
         self.signature = inspect.signature(self.original)
         self.defaults = compat.Defaults(model)
         self.loop_signature = inspect.signature(functools.partial(self._accept, None, None))  # type: ignore[arg-type]
+        self.drafting = Drafting(findings)
         self.lock = threading.RLock()
         self.running = False
         if isinstance(plan, Plan):
@@ -49,6 +50,7 @@ class TunedGenerate(Override):
     def close(self) -> None:
         with self.lock:
             self.plan = "the model was untuned"
+            self.drafting.close()
 
     def route(self, prepare: Callable[[Plan], Callable[[], Any]], stock: Callable[[], Any]) -> Any:
         """Make one call. `prepare` does whatever may rule the fast path out, none of which the caller can notice."""
@@ -98,6 +100,7 @@ class TunedGenerate(Override):
             self.running = False
 
     def _prepare(self, arguments: dict[str, Any], plan: Plan) -> Callable[[], Any]:
+        arguments = without_drafts_if_recurrent(plan.checks, arguments)
         # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
         loop = functools.partial(self._accept, plan, arguments)
         vars(loop)["__signature__"] = self.loop_signature  # `generate` would work it out three times.
@@ -134,15 +137,7 @@ class TunedGenerate(Override):
         if prompt.inputs.dim() != 2 and not runners.prefill.takes_embeds:
             raise Unsupported("the model's per-layer embeddings need the tokens: pass input_ids")
         rope_switch = read_rope_switch(model, prompt)
-        drafter = read_lookup(model, prompt, input_ids, config)
-        if drafter and parts.cache != "static":
-            raise Unsupported('the call asks for prompt lookup, which needs tuning with cache="static"')
-        if drafter and not runners.decode.checks_drafts:
-            drafter = None
-            if NO_DRAFTS not in self.findings.notes:
-                self.findings.notes.append(NO_DRAFTS)
-        if drafter:
-            checks.check_drafts(1 + drafter.num_drafts)
+        make_drafter = self.drafting.prepare(checks, config, arguments, input_ids, prompt.pads)
         if not config.use_cache:
             checks.check_without_cache()
         checks.check_up_to(prompt.end + prompt.new_tokens)
@@ -160,7 +155,7 @@ class TunedGenerate(Override):
                 observers.streamer.put(input_ids.cpu())
             rows, start, end = prompt.sequences(), prompt.start, prompt.end
             sampler = RectangleSampler(model, rows, input_ids, config, logits_processor, stopping_criteria, observers)
-            engine = parts.engine(runners, sampler, drafter, lockstep=True, rope_switch=rope_switch)
+            engine = parts.engine(runners, sampler, make_drafter(sampler), lockstep=True, rope_switch=rope_switch)
             for row in rows:
                 row.keeps_cache = observers.cache
                 engine.add(row)
@@ -169,8 +164,6 @@ class TunedGenerate(Override):
                     engine.scheduler.start_at(row, max(0, start - pad))
                 copy_in(prompt.past, parts.executor.cache, rows, prompt.pads)
             engine.run()
-            if drafter:
-                self.findings.count_drafts(drafter.tally)
             if cache is not None:
                 copy_out(parts.executor.cache, rows, prompt.pads, start, end + len(sampler.columns) - 1, cache)
             if observers.streamer is not None:

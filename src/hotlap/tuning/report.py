@@ -109,7 +109,7 @@ class Findings:
     lock: threading.Lock = field(default_factory=threading.Lock)
     load_seconds: float | None = None
     quantization: dict[str, Any] | None = None
-    drafts: Counter[str] = field(default_factory=Counter)
+    drafts: dict[str, Counter[str]] = field(default_factory=dict)  # by their source
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Findings":
@@ -122,9 +122,9 @@ class Findings:
         with self.lock:
             self.tuned_calls += 1
 
-    def count_drafts(self, tally: Counter[str]) -> None:
+    def count_drafts(self, source: str, tally: Counter[str]) -> None:
         with self.lock:
-            self.drafts.update(tally)
+            self.drafts.setdefault(source, Counter(steps=0, drafted=0, accepted=0)).update(tally)
 
     def count_fallback(self, reason: str) -> None:
         with self.lock:
@@ -145,7 +145,8 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         findings = self._findings
         with findings.lock:
-            tuned, reasons, drafts = findings.tuned_calls, dict(findings.fallbacks), dict(findings.drafts)
+            tuned, reasons = findings.tuned_calls, dict(findings.fallbacks)
+            drafts = {source: dict(tally) for source, tally in findings.drafts.items()}
         return {
             "version": 1,
             "target": findings.target,
@@ -153,7 +154,8 @@ class Report:
             "load_seconds": findings.load_seconds,
             "graphs": [choice.to_dict() for choice in findings.choices],
             "quantization": findings.quantization and dict(findings.quantization),
-            "prompt_lookup": drafts or None,
+            "prompt_lookup": drafts.get("prompt_lookup"),
+            "assistant_model": drafts.get("assistant_model"),
             "notes": list(findings.notes),
             "calls": {"tuned": tuned, "fallback": sum(reasons.values())},
             "fallback_reasons": reasons,

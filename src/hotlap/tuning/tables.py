@@ -83,8 +83,9 @@ def report_tables(report: dict[str, Any]) -> Group:
     lines += [f"Note: {note}" for note in report["notes"]]
     lines.append("Calls so far: {tuned} through hotlap, {fallback} through the original code".format(**report["calls"]))
     lines += [f"  {count} x {reason}" for reason, count in report["fallback_reasons"].items()]
-    if found := report.get("prompt_lookup"):
-        lines.append("Prompt lookup: {accepted} of {drafted} drafts were right, in {steps} steps".format(**found))
+    for key, title in (("prompt_lookup", "Prompt lookup"), ("assistant_model", "Assistant model")):
+        if found := report.get(key):
+            lines.append("{}: {accepted} of {drafted} drafts were right, in {steps} steps".format(title, **found))
     return Group(*parts, Text("\n".join(lines)))
 
 
