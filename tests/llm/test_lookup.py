@@ -1,5 +1,7 @@
 """Prompt lookup gives what plain decoding gives."""
 
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,6 +15,7 @@ from hotlap.engine.prompt_lookup import Ngrams
 from hotlap.hf import compat
 from hotlap.layers.decoder import FusedRunner
 from hotlap.llm.draft_costs import Prices
+from hotlap.llm.stream import open_stream
 from tests.engine.conftest import replayed  # noqa: F401
 from tests.llm.drafting import cheap_checks, few_words, streamed  # noqa: F401
 from tests.models import DEVICE, Collector, alone, calls, logits_of, prompts, reasons, tiny
@@ -167,6 +170,23 @@ def test_each_request_may_ask_for_it(pages, monkeypatch):
     assert calls(model) == (3, 0) and 0 < tally(model)["accepted"] < tally(model)["drafted"]
     with pytest.raises(hotlap.HotlapError, match="prompt_lookup_num_tokens=0"):
         hotlap.generate(model, [[2]], prompt_lookup_num_tokens=0)
+
+
+def test_a_stream_drafts_only_while_a_request_asks_for_it():
+    stock, model = few_words("llama"), hotlap.tune(few_words("llama"), backends=["eager"])
+    plain = {"input_ids": [2, 3, 4] * 3, "max_new_tokens": 20}
+    asking = plain | {"prompt_lookup_num_tokens": 3}
+    with open_stream(model, None, {}, finished_only=True) as stream:
+        for requests in ([asking, plain], [plain], [plain, asking]):
+            before, ended = Counter(tally(model)), []
+            for request in requests:
+                stream.submit(stream.read(request))
+                ended += stream.step()
+            assert (stream.batcher.engine.drafter is not None) == (asking in requests)
+            while stream.num_open:
+                ended += stream.step()
+            assert [one.tokens for one in ended] == [alone(stock, plain)] * len(requests)
+            assert (tally(model)["accepted"] > before["accepted"]) == (asking in requests)
 
 
 def test_a_recurrent_model_drafts_nothing_for_its_requests():

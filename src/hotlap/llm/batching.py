@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -90,6 +91,7 @@ class Batcher:
             checks.runners, self.sampler, rope_switch=switch, isolates_failures=isolates_failures
         )
         self.scheduler = self.engine.scheduler
+        self.with_lookup: deque[Sequence] = deque()
 
     def go_on_with(self, checks: LateChecks) -> None:
         """Those that mix adapters can take over between any two steps."""
@@ -103,11 +105,20 @@ class Batcher:
             self.notes.append(ONE_AT_A_TIME)
         sequence = sequence_of(index, request)
         sequence.adapter = 0 if request.adapter is None else self.checks.adapters.index(request.adapter)
-        if request.params.lookup and self.engine.drafter is None:
-            self.engine.drafter = lookup_for_requests(self.checks, self.findings, self.sampler)
+        self._choose_drafter(sequence, request)
         self.sampler.add(sequence, request.params)
         self.engine.add(sequence)
         return sequence
+
+    def _choose_drafter(self, sequence: Sequence, request: Request) -> None:
+        """Once the requests with prompt lookup have ended, later ones pay nothing for it."""
+        while self.with_lookup and self.with_lookup[0].finished:
+            self.with_lookup.popleft()
+        if request.params.lookup:
+            self.with_lookup.append(sequence)
+            self.engine.drafter = self.engine.drafter or lookup_for_requests(self.checks, self.findings, self.sampler)
+        elif not self.with_lookup:
+            self.engine.drafter = None
 
 
 def sequence_of(index: int, request: Request) -> Sequence:
