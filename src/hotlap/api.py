@@ -21,6 +21,7 @@ from hotlap.modules.tune import Request, tune_modules
 from hotlap.modules.workload import Workload, roots_of
 from hotlap.tuning import saved
 from hotlap.tuning.attach import Override, overrides_of, this_thread
+from hotlap.tuning.memory import release_memory
 from hotlap.tuning.report import Findings, Report
 from hotlap.tuning.strategy import LOWEST_LATENCY, Strategies
 
@@ -47,6 +48,7 @@ def tune(
     latency_budget: float | None = None,
     time_budget: float | None = None,
     quantize: str | None = None,
+    keep_original: bool = True,
 ) -> Target:
     """Tune `target` in place and return it. Tuning again replaces the earlier result.
 
@@ -65,8 +67,10 @@ def tune(
             takes that backend and raises if it fails. A mapping gives these by module or graph, "*" for the rest.
         latency_budget: With "throughput", the most seconds that one call may take.
         time_budget: Seconds after which no further candidate is started.
-        quantize: For a causal language model, "int8" or "fp8": each new token is computed from a copy of the linear
-            layers' weights in that format. It changes the results, and the report says by how much.
+        quantize: For a causal language model, a format such as "int8": each new token is computed from a copy of the
+            linear layers' weights in that format. It changes the results, and the report says by how much.
+        keep_original: With False, the quantised weights replace the model's own, which are freed. Prompts and
+            `forward` then use them too, and `untune` cannot bring the originals back.
     """
     if batch_sizes is not None and (
         not isinstance(batch_sizes, Sequence)
@@ -88,15 +92,18 @@ def tune(
 
             if dynamic is not None:
                 raise HotlapError("a causal language model is tuned for every length: leave `dynamic` out")
-            options: dict[str, Any] = {"cache": cache, "batch_sizes": batch_sizes, "quantize": quantize}
+            options: dict[str, Any] = {"cache": cache, "batch_sizes": batch_sizes}
+            options |= {"quantize": quantize, "keep_original": keep_original}
             tuned += overrides(tune_language_model(model, backends=names, strategies=strategies, **options))
             if samples is not None or call is not None:
                 tuned[0].findings.notes.append(UNUSED_SAMPLES)
         else:
-            if quantize is not None:
+            if quantize is not None or keep_original is not True:
                 raise HotlapError('quantize is for causal language models: for this one, try backends=["torchao"]')
             request = Request.of(batch_sizes, dynamic, names, strategies)
             tuned += tune_modules(Workload.of(target, samples, call), request)
+    if not keep_original:
+        release_memory()
     return target
 
 
@@ -133,7 +140,10 @@ def report(target: Any) -> Report:
 
 
 def untune(target: Target) -> Target:
-    """Restore the original behaviour, and free what tuning allocated. An untuned target is left as it is."""
+    """Restore the original code, and free what tuning allocated. An untuned target is left as it is.
+
+    After `keep_original=False`, the model keeps its quantised weights.
+    """
     for override in _overrides(target):
         override.uninstall()
         override.close()
@@ -156,13 +166,17 @@ def save(target: Any, path: str | os.PathLike[str]) -> None:
     if isinstance(first, TunedForward):
         roots = roots_of(target)
         archive.data["modules"] = saving.dump(roots, archive)
+        archive.version = saving.version_for(archive.data["modules"])
+        architecture = saved.architecture_digest(roots)
     else:
         from hotlap.llm import saving as llm_saving
 
         roots = {"": first.owner}
-        archive.data["language_model"] = llm_saving.dump(first)  # type: ignore[arg-type]
+        choices = archive.data["language_model"] = llm_saving.dump(first)  # type: ignore[arg-type]
+        archive.version = llm_saving.version_for(first.owner, choices)
+        architecture = llm_saving.architecture_of(first.owner, choices)
     archive.data |= {
-        "architecture": saved.architecture_digest(roots),
+        "architecture": architecture,
         "environment": saved.environment(roots.values()),
         "report": Report(first.findings).to_dict(),
     }
@@ -187,7 +201,13 @@ def load(target: Target, path: str | os.PathLike[str], *, backends: Sequence[Bac
         raise HotlapError(f"{path} holds no tuning result ({describe(error)}): tune and save again") from None
     model = _causal_lm(target) if "language_model" in data else None
     roots = roots_of(target) if model is None else {"": model}
-    if architecture != saved.architecture_digest(roots):
+    if model is None:
+        found = saved.architecture_digest(roots)
+    else:
+        from hotlap.llm import saving as llm_saving
+
+        found = llm_saving.architecture_of(model, data["language_model"])
+    if architecture != found:
         raise HotlapError(
             f"{path} was made for another model: a {findings.target} with other layers, sizes or dtypes than this "
             f"{type(target).__name__}. Tune this one, and save it"
@@ -198,10 +218,11 @@ def load(target: Target, path: str | os.PathLike[str], *, backends: Sequence[Bac
         if model is None:
             tuned += saving.restore(roots, archive, findings, changes, backends)
         else:
-            from hotlap.llm import saving as llm_saving
             from hotlap.llm.batching import overrides
 
             tuned += overrides(llm_saving.restore(model, data["language_model"], findings, changes))
+    if model is not None and not data["language_model"].get("keep_original", True):
+        release_memory()
     for note in tuned[0].findings.notes:
         if note not in known:
             log.warning("hotlap loaded %s. %s", path, note)

@@ -23,6 +23,18 @@ matmul_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda"
 convolution_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv")
 
 
+class KeepsCodes(nn.Module):
+    """A layer whose `codes` and `scale` follow `to` onto another device, but not into another dtype."""
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor is self.codes or tensor is self.scale:
+                return fn(tensor.view(torch.uint8)).view(tensor.dtype)  # Integers are never cast.
+            return fn(tensor)
+
+        return super()._apply(convert, recurse)
+
+
 def is_intercepted() -> bool:
     """Whether a tracer, a transform or a mode expects to see each operation. A default device does not count."""
     if torch._C._get_tracing_state() or torch._C._are_functorch_transforms_active():

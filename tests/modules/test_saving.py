@@ -77,6 +77,11 @@ def test_an_artefact_loads_without_a_build_and_has_a_screen_even_if_the_file_has
         assert (winners(model), calls(model), notes(model)) == ({"forward": "onnxruntime"}, (1, 1), "")
 
 
+def test_a_file_with_a_screen_has_version_2_because_the_first_reader_would_ignore_it(exported):
+    archive = Archive.read(exported)
+    assert archive.data["modules"][0]["routes"][0]["screen"] and archive.version == 2
+
+
 def test_an_artefact_with_other_weights_is_an_error(exported):
     model = Net()
     model.head.weight[1, 1] += 1e-6
@@ -334,7 +339,7 @@ def test_bad_files_and_paths(file):
     for bad, message in [
         (b"", "not a hotlap file"),
         (content[:-1], "damaged"),
-        (content[:7] + b"\2" + content[8:], "upgrade hotlap"),
+        (content[:7] + b"\3" + content[8:], "upgrade hotlap"),
         (Archive({"calls": []}).to_bytes(), "no tuning result"),
     ]:
         file.write_bytes(bad)

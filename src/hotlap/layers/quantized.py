@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hotlap.kernels.packed import CHUNK_WEIGHTS, Packed
+from hotlap.torch_compat import KeepsCodes
 
 FORMATS = ("int8", "fp8", "int4")
 GROUP = 32
@@ -66,7 +67,7 @@ def _rounded(groups: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return (groups / torch.where(scale == 0, 1.0, scale)).round_().clamp_(-8, 7)
 
 
-class QuantizedLinear(nn.Module):
+class QuantizedLinear(KeepsCodes):
     like: torch.Tensor
 
     def __init__(self, weight: torch.Tensor, bias: nn.Parameter | None, name: str) -> None:

@@ -7,9 +7,10 @@ from hotlap.kernels.activation import Activation
 from hotlap.kernels.experts import Experts, Stack
 from hotlap.kernels.packed import Packed
 from hotlap.layers.quantized import GROUP, fitting_format, quantize
+from hotlap.torch_compat import KeepsCodes
 
 
-class QuantizedStack(nn.Module):
+class QuantizedStack(KeepsCodes):
     """One projection of all experts, as [experts, outputs, inputs] whatever the layout of its source."""
 
     def __init__(self, stack: Stack, name: str) -> None:

@@ -12,6 +12,7 @@ from hotlap.engine.sequence import Span
 from hotlap.hf.compat import positions_of
 from hotlap.hf.options import Prompt
 from hotlap.llm.backends import Eager
+from hotlap.llm.in_place import rounding_of
 from hotlap.llm.mixture_check import ReferenceRuns, has_near_ties, judge_mixture
 from hotlap.llm.parts import Parts
 from hotlap.llm.plan import Plan
@@ -70,6 +71,8 @@ class Trials:
 
     def quantization(self) -> dict[str, Any] | None:
         """How far it moves the logits of all verified steps. The reference's precision keeps rounding out of it."""
+        if rounding := rounding_of(self.model):
+            return vars(rounding) | {"weight_bytes": weight_bytes(self.model), "keep_original": False}
         if (quantized := self.parts.quantized) is None:
             return None
         before, after = (
@@ -81,6 +84,7 @@ class Trials:
             "logit_change": relative_error([after], [before]),
             "same_top_token": (after.argmax(-1) == before.argmax(-1)).float().mean().item(),
             "weight_bytes": weight_bytes(quantized.twin),
+            "keep_original": True,
         }
 
     def beats_unquantized(self, plan: Plan) -> bool:

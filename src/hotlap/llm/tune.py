@@ -16,6 +16,7 @@ from hotlap.graphs.graph import Graph
 from hotlap.hf.trainers import unmarked
 from hotlap.llm import tuning_cache
 from hotlap.llm.backends import Eager, LanguageBackend, Source, step_backends
+from hotlap.llm.in_place import quantize_in_place, rounding_of
 from hotlap.llm.obstacles import check_model
 from hotlap.llm.parts import Parts
 from hotlap.llm.plan import Plan, Winner
@@ -33,6 +34,7 @@ CACHES = ("static", "dynamic", "no_cache")
 WARM_UP_TOKENS = 8
 BATCH_SIZES = (1, 2)
 NO_GAIN = "The quantised step is no faster than the original one in eager: leave `quantize` out."
+SLOW_STEPS = "Each step dequantises all weights in plain PyTorch: that saves memory, but is slower than the originals."
 
 
 def is_causal_lm(model: Any) -> bool:
@@ -47,8 +49,9 @@ def tune_language_model(
     backends: Sequence[Any] | None,
     strategies: Strategies,
     quantize: str | None = None,
+    keep_original: bool = True,
 ) -> TunedGenerate:
-    check_format(quantize)
+    check_format(quantize, keep_original)
     if cache not in CACHES:
         raise HotlapError(f"unknown cache {cache!r}: choose from {', '.join(CACHES)}")
     if unknown := set(strategies.keys) - {"decode"}:
@@ -63,10 +66,9 @@ def tune_language_model(
 
     plan: Plan | str
     try:
-        with _tuning_mode(model):
-            check_model(model)
+        with checked_for_tuning(model, quantize, keep_original) as twins_format:
             with _stock_must_work():
-                parts = Parts(model, cache, quantize, batch_sizes or BATCH_SIZES)
+                parts = Parts(model, cache, twins_format, batch_sizes or BATCH_SIZES)
             plan = _warmed_up(parts, findings, batch_sizes, candidates, strategy)
     except Unsupported as reason:
         if strategy.backend is not None:
@@ -83,25 +85,32 @@ def tune_language_model(
 def build_unverified(
     model: Any, cache: str, batch_sizes: Sequence[int], quantize: str | None, prefill: str, step: str
 ) -> Plan:
-    """The plan of an earlier search on this model and machine, warmed up."""
-    with _tuning_mode(model):
-        check_model(model)
-        parts = Parts(model, cache, quantize, batch_sizes)
-        first, second = (step_backends([name])[-1] for name in (prefill, step))
-        plan = Plan(
-            parts, Winner(first, first.build(parts.for_prefill)), Winner(second, second.build(parts.for_decode))
-        )
-        for batch in parts.verified_sizes:
-            prompt = timing_prompt(model, batch, WARM_UP_TOKENS)
-            forced(parts, plan.runners, prompt, prompt.inputs[:, :2])[0].run()
-        plan.warm_up()
+    """The plan of an earlier search on this model and machine, warmed up. Call it within `checked_for_tuning`."""
+    parts = Parts(model, cache, quantize, batch_sizes)
+    first, second = (step_backends([name])[-1] for name in (prefill, step))
+    plan = Plan(parts, Winner(first, first.build(parts.for_prefill)), Winner(second, second.build(parts.for_decode)))
+    for batch in parts.verified_sizes:
+        prompt = timing_prompt(model, batch, WARM_UP_TOKENS)
+        forced(parts, plan.runners, prompt, prompt.inputs[:, :2])[0].run()
+    plan.warm_up()
     return plan
 
 
 @contextlib.contextmanager
-def _tuning_mode(model: Any) -> Iterator[None]:
-    with unmarked(model), inference(model.device):
-        yield
+def checked_for_tuning(model: Any, quantize: str | None, keep_original: bool) -> Iterator[str | None]:
+    """Yield the format of the twin that decodes, if any. If the block fails, the model has its weights again."""
+    rounding = rounding_of(model)
+    if rounding and quantize not in (None, rounding.format):
+        raise HotlapError(
+            f"this model holds only its {rounding.format} weights: load it again to quantise it to {quantize}"
+        )
+    with unmarked(model), inference(model.device), contextlib.ExitStack() as undo:
+        check_model(model)
+        if quantize and not keep_original and not rounding:
+            with _stock_must_work():
+                quantize_in_place(model, quantize, undo=undo)
+        yield None if rounding_of(model) else quantize
+        undo.pop_all()
 
 
 @contextlib.contextmanager
@@ -165,6 +174,9 @@ def _plan(
     if parts.quantize and not plan.runners.decode.beats_compilers and not trials.beats_unquantized(plan):
         findings.notes.append(NO_GAIN)
         log.warning("hotlap: %s", NO_GAIN)
+    if rounding_of(parts.model) and plan.backends[1].name in ("eager", "cuda_graph"):
+        findings.notes.append(SLOW_STEPS)
+        log.warning("hotlap: %s", SLOW_STEPS)
     return plan
 
 

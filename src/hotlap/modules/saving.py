@@ -35,6 +35,11 @@ def dump(roots: Mapping[str, nn.Module], archive: Archive) -> list[dict[str, Any
     ]
 
 
+def version_for(data: list[dict[str, Any]]) -> int:
+    """Readers of version 1 ignore a screen, and would give a runner the values on which it is known to be wrong."""
+    return 2 if any(route["screen"] for module in data for route in module["routes"]) else 1
+
+
 def dump_tensors(tensors: Tensors, archive: Archive) -> list[list[str]]:
     return [[archive.keep(tensor), tensor.device.type] for tensor in tensors]
 

@@ -17,7 +17,7 @@ from hotlap.errors import HotlapError
 from hotlap.files import SAVED_START, write_atomically
 from hotlap.tuning.meters import package_version, processor_facts
 
-VERSION = 1
+VERSION = 2  # the newest. A file has the oldest whose readers understand it.
 _HEAD = len(SAVED_START) + 2
 _BODY = _HEAD + hashlib.sha256().digest_size
 
@@ -28,6 +28,7 @@ class Archive:
 
     data: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    version: int = 1
 
     def keep(self, value: torch.Tensor | bytes) -> str:
         key = str(len(self.tensors))
@@ -40,7 +41,7 @@ class Archive:
 
     def to_bytes(self) -> bytes:
         body = safetensors.torch.save(self.tensors | {"data": _as_tensor(json.dumps(self.data).encode())})
-        return SAVED_START + VERSION.to_bytes(2, "little") + hashlib.sha256(body).digest() + body
+        return SAVED_START + self.version.to_bytes(2, "little") + hashlib.sha256(body).digest() + body
 
     @classmethod
     def from_bytes(cls, content: bytes, name: object) -> "Archive":
@@ -50,11 +51,11 @@ class Archive:
         damaged = HotlapError(f"{name} is damaged or cut short: copy it again, or tune and save again")
         if len(content) >= _BODY and version > VERSION:
             raise HotlapError(f"{name} has format version {version}, and this hotlap reads {VERSION}: upgrade hotlap")
-        if version != VERSION or hashlib.sha256(body).digest() != content[_HEAD:_BODY]:
+        if not 1 <= version <= VERSION or hashlib.sha256(body).digest() != content[_HEAD:_BODY]:
             raise damaged
         try:
             tensors = safetensors.torch.load(body)
-            return cls(json.loads(tensors.pop("data").numpy().tobytes()), tensors)
+            return cls(json.loads(tensors.pop("data").numpy().tobytes()), tensors, version)
         except (safetensors.SafetensorError, KeyError, ValueError):
             raise damaged from None
 

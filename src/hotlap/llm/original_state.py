@@ -1,0 +1,100 @@
+"""Gives a quantised layer the state dict of the layer that it replaced, so that checkpoints stay ordinary ones."""
+
+import copy
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from hotlap.kernels.packed import Packed
+from hotlap.llm.quantize import LINEAR, quantized
+
+_ATTRIBUTE = "_hotlap_original"
+
+
+class Original:
+    """A layer without its weights, and the format that they were quantised to."""
+
+    def __init__(self, layer: nn.Module, name: str) -> None:
+        empty = {key: nn.Parameter(torch.empty_like(one, device="meta")) for key, one in layer.named_parameters()}
+        self.layer = with_parameters(layer, empty)
+        self.shapes = {key: weight.shape for key, weight in empty.items()}
+        self.format = name
+
+
+def keep_original_state(stand_in: nn.Module, layer: nn.Module, name: str) -> None:
+    vars(stand_in)[_ATTRIBUTE] = Original(layer, name)
+    stand_in.register_state_dict_post_hook(_write)
+    stand_in.register_load_state_dict_pre_hook(_read)
+
+
+def with_parameters(layer: nn.Module, parameters: dict[str, nn.Parameter]) -> nn.Module:
+    """A copy of the layer in which these replace its own."""
+    twin = copy.copy(layer)
+    twin._parameters = layer._parameters | parameters
+    return twin
+
+
+def original_shapes(module: nn.Module, prefix: str = "") -> dict[str, torch.Size]:
+    """Of all parameters, as they are or were before quantising."""
+    if original := vars(module).get(_ATTRIBUTE):
+        return {prefix + name: shape for name, shape in original.shapes.items()}
+    shapes = {prefix + name: weight.shape for name, weight in module.named_parameters(recurse=False)}
+    for name, child in module._modules.items():
+        if child is not None:
+            shapes |= original_shapes(child, f"{prefix}{name}.")
+    return shapes
+
+
+def _write(stand_in: Any, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """The weights go to the CPU, because the device may have no room for them."""
+    for key in [key for key in state if key.startswith(prefix)]:
+        del state[key]
+    state.update({prefix + name: weight.detach().cpu().contiguous() for name, weight in _dequantized(stand_in).items()})
+
+
+def _read(
+    stand_in: Any, state: dict[str, Any], prefix: str, _: Any, __: bool, missing: list[str], ___: Any, errors: list[str]
+) -> None:
+    original: Original = vars(stand_in)[_ATTRIBUTE]
+    given = {}
+    for name, shape in original.shapes.items():
+        if (weight := state.pop(prefix + name, None)) is None:
+            missing.append(prefix + name)
+        elif weight.shape != shape:
+            errors.append(f"size mismatch for {prefix}{name}: expected {list(shape)}, and got {list(weight.shape)}")
+        else:
+            given[name] = weight
+    source = stand_in
+    if given:
+        weights = {
+            name: nn.Parameter(given.get(name, now).detach().to(now).contiguous())
+            for name, now in _dequantized(stand_in).items()
+        }
+        source = quantized(with_parameters(original.layer, weights), original.format)
+    state.update({prefix + name: one for name, one in chain(source.named_parameters(), source.named_buffers())})
+
+
+@torch.no_grad()
+def _dequantized(stand_in: Any) -> dict[str, torch.Tensor]:
+    """By the original's names, and in its layout."""
+    original = vars(stand_in)[_ATTRIBUTE].layer
+    if type(original) in LINEAR:
+        found = {"weight": stand_in.weight.T if type(original) is Conv1D else stand_in.weight, "bias": stand_in.bias}
+    else:
+        found = {}
+        for name, part in (("gate_up_proj", stand_in.gate_up), ("down_proj", stand_in.down)):
+            weights = torch.empty_like(getattr(original, name), device=part.codes.device)
+            for expert, matrix in enumerate(weights.mT if stand_in.interleaved else weights):
+                matrix.copy_(_matrix_of(part.stack, expert))
+            found |= {name: weights, f"{name}_bias": part.bias}
+    return {name: weight for name, weight in found.items() if weight is not None}
+
+
+def _matrix_of(stack: Any, expert: int) -> torch.Tensor:
+    weight = stack.weight[expert]
+    if isinstance(weight, Packed):
+        return weight.dequantize(torch.float32)
+    return weight.float() * stack.scale[expert][:, None]
