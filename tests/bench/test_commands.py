@@ -83,13 +83,13 @@ def test_a_quantised_row_has_the_change_in_the_logits_and_the_limit_of_its_own_b
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("tune --quantize int4", "expected none, int8 or fp8"),
+        ("tune --quantize int2", "expected none, int8, fp8 or int4"),
         ("tune --quantize int8 --load saved", "leave --quantize out"),
         ("tune --quantize int8 --cache dynamic", "needs the static cache"),
         ("benchmark --quantize int8,fp8", "give one format"),
         ("benchmark --quantize int8 --scenario vanilla", "use --scenario aot"),
         ("benchmark --quantize fp8 --cache no_cache", "--cache static"),
-        ("benchmark-all --quantize ,", "expected none, int8 or fp8"),
+        ("benchmark-all --quantize ,", "expected none, int8, fp8 or int4"),
     ],
 )
 def test_a_quantisation_that_cannot_work_is_refused_before_the_model_is_looked_for(hotlap, words, message):

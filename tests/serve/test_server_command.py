@@ -27,7 +27,7 @@ def refusal(capsys, *words):
         (["--api_key="], "not empty"),
         (["--adapter=a.b=."], "NAME=FOLDER"),
         (["--adapter=a=."], "adapter_config.json"),
-        (["--load=a", "--backends=eager"], "leave those options out"),
+        (["--load=a", "--backends=eager"], "leave --backends out"),
         ([], "is not a folder"),
     ],
 )

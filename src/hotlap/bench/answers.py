@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from rich.text import Text
 
+from hotlap.bench.images import ImagePrompt
+from hotlap.bench.spec import Form
 from hotlap.errors import HotlapError
 from hotlap.hf.compat import positions_of
 from hotlap.llm.reference_run import GREEDY
@@ -30,11 +32,13 @@ class Answer:
 
 
 class Question:
-    def __init__(self, config: Any, tokenizer: Any, prompt: str, new_tokens: int) -> None:
+    def __init__(self, config: Any, tokenizer: Any, prompt: str | ImagePrompt, new_tokens: int) -> None:
         """Without a tokenizer, the prompt's bytes serve as its tokens."""
         self.tokenizer, text = tokenizer, config.get_text_config()
-        prompt = prompt.encode(errors="replace").decode()
-        if tokenizer is None:
+        self.image = prompt if isinstance(prompt, ImagePrompt) else None
+        if isinstance(prompt, ImagePrompt):
+            self.ids = prompt.ids
+        elif tokenizer is None:
             self.ids = [byte % text.vocab_size for byte in prompt.encode()]
         elif tokenizer.chat_template:
             turn = [{"role": "user", "content": prompt}]
@@ -78,10 +82,10 @@ class Question:
 
     def _generate(self, model: Any, new_tokens: int) -> tuple[list[int], float]:
         ids = torch.tensor([self.ids], device=model.device)
-        options = GREEDY | {"attention_mask": torch.ones_like(ids), "pad_token_id": 0, "return_dict_in_generate": False}
-        options["max_new_tokens"] = new_tokens
+        inputs = self.image.inputs(model) if self.image else {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        options = GREEDY | {"max_new_tokens": new_tokens, "pad_token_id": 0, "return_dict_in_generate": False}
         outputs = []
-        seconds = clock(lambda: outputs.append(model.generate(input_ids=ids, **options)), model.device)
+        seconds = clock(lambda: outputs.append(model.generate(**inputs, **options)), model.device)
         return outputs[0][0, len(self.ids) :].tolist(), seconds
 
 
@@ -95,9 +99,12 @@ def _unrouted() -> Iterator[None]:
         this_thread.tuning = False
 
 
-def side_by_side(original: Answer, tuned: Answer, quantize: str | None = None) -> Text:
+def side_by_side(original: Answer, tuned: Answer, form: Form) -> Text:
+    """Where the quantised weights replace the originals, the first answer is from them too."""
     text = Text()
-    for name, answer in (("Original model", original), ("With hotlap", tuned)):
+    first = f"Stock code, with the same {form.quantize} weights" if form.replaces_weights else "Original model"
+    quantize = None if form.replaces_weights else form.quantize
+    for name, answer in ((first, original), ("With hotlap", tuned)):
         text.append(f"\n{name}:\n", "bold")
         text.append(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", answer.text) + "\n")
     text.append("\n")

@@ -3,8 +3,10 @@
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from hotlap.bench.images import ImagePrompt, read_image
 from hotlap.bench.spec import Lengths, ModelSpec, Scenario, Workload
 from hotlap.bench.workloads import padded_length, request_lengths
 from hotlap.errors import HotlapError
@@ -14,6 +16,7 @@ class Checked(NamedTuple):
     config: Any
     scenario: Scenario  # with the mean length of its prompts, if it has any
     prompts: list[list[int]] | None
+    image: ImagePrompt | None = None
 
 
 def check_model(spec: ModelSpec, backends: Sequence[str] | None, lengths: Sequence[Lengths] = ()) -> Any:
@@ -30,6 +33,9 @@ def checked(spec: ModelSpec, scenario: Scenario) -> Checked:
 
     pairs = [load for load in scenario.lengths if isinstance(load, Lengths)]
     config = check_model(spec, scenario.backends, () if scenario.prompts else pairs)
+    if scenario.image is not None:
+        image = checked_image(spec, config, Path(scenario.image), "Describe this.", max(map(sum, pairs)))
+        return Checked(config, scenario, None, image)
     if not scenario.prompts:
         _check_workloads(spec, config, scenario)
         return Checked(config, scenario, None)
@@ -37,6 +43,21 @@ def checked(spec: ModelSpec, scenario: Scenario) -> Checked:
     prompts = tokenize(spec, config, scenario.prompts, load.osl)
     load = load._replace(isl=round(statistics.mean(map(len, prompts))))
     return Checked(config, replace(scenario, lengths=[load]), prompts)
+
+
+def checked_image(spec: ModelSpec, config: Any, path: Path, text: str, further_tokens: int) -> ImagePrompt:
+    from hotlap.bench.loading import load_processor, takes_images
+    from hotlap.hf.compat import positions_of
+
+    if not takes_images(config):
+        raise HotlapError(f'"{spec.model_id}" takes only text: leave --image out, or give a vision-language model')
+    prompt = ImagePrompt(load_processor(spec), read_image(path), text)
+    if (needed := prompt.length + further_tokens) > (positions := positions_of(config)):
+        raise HotlapError(
+            f'with --image "{path}" the call needs {needed} positions, but "{spec.model_id}" has {positions}: '
+            "give a smaller image, or less text"
+        )
+    return prompt
 
 
 def _check_workloads(spec: ModelSpec, config: Any, scenario: Scenario) -> None:

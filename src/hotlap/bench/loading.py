@@ -4,27 +4,36 @@ import contextlib
 import importlib.util
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
     AutoTokenizer,
+    ProcessorMixin,
 )
 
+from hotlap.bench.chat_template import for_plain_text
 from hotlap.bench.limits import MOST_CHARACTERS_PER_POSITION, MOST_LAYERS
+from hotlap.bench.memory import check_memory
 from hotlap.bench.prompts import characters
 from hotlap.bench.random_weights import random_model
-from hotlap.bench.spec import Lengths, ModelSpec, Prompt
+from hotlap.bench.spec import Form, Lengths, ModelSpec, Prompt
 from hotlap.errors import HotlapError, describe
 from hotlap.gpus.text import parse_device
 from hotlap.hf.compat import layer_configs, positions_of
+from hotlap.llm.in_place import quantize_in_place
+from hotlap.llm.quantize import check_format
+from hotlap.tuning.memory import release_memory
+from hotlap.tuning.saved import Archive
 
 log = logging.getLogger("hotlap")
 
@@ -46,7 +55,8 @@ def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
             ) from None
 
     encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if encoder or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    generates = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or takes_images(config)
+    if encoder or config.is_encoder_decoder or not generates:
         kind = "an encoder-decoder" if config.is_encoder_decoder else "an encoder-only" if encoder else "a"
         raise HotlapError(f'"{name}" is {kind} {config.model_type} model: give a causal language model')
     layers = getattr(config.get_text_config(), "num_hidden_layers", None)
@@ -63,6 +73,19 @@ def load_config(spec: ModelSpec, lengths: Sequence[Lengths] = ()) -> Any:
         if sum(pair) > positions:
             raise HotlapError(f'"{pair}" makes {sum(pair)} tokens, but "{name}" has {positions} positions: shorten it')
     return config
+
+
+def takes_images(config: Any) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def saved_form(path: Path, config: Any) -> Form:
+    """That of the model from which `tune --save` wrote this file."""
+    data = Archive.read(path).data
+    choices, target = data.get("language_model", {}), data.get("report", {}).get("target")
+    check_format(choices.get("quantize"))
+    with_images = takes_images(config) and MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__ == target
+    return Form(choices.get("quantize"), choices.get("keep_original", True), with_images)
 
 
 def _read_config(name: str, role: str) -> Any:
@@ -107,28 +130,52 @@ def _base_of(spec: ModelSpec) -> str | None:
     return base
 
 
-def load_model(spec: ModelSpec, config: Any, cached_tokens: int = 0) -> Any:
-    device = choose_device(spec.device)
+def load_model(
+    spec: ModelSpec,
+    config: Any,
+    cached_tokens: int = 0,
+    form: Form | None = None,
+    adapt: Callable[[Any], Any] = lambda model: model,
+) -> Any:
+    """`adapt` adds further adapters, which has to happen while the original layers are there."""
+    form, device = form or Form(), choose_device(spec.device)
+    if form.replaces_weights and getattr(config, "quantization_config", None):
+        raise HotlapError(f'"{spec.model_id}" is quantised already: leave out --quantize and --no_keep_original')
     # Most CPUs are far slower in half precision.
     saved = config.dtype if device.type != "cpu" and config.dtype else torch.float32
     dtype = saved if spec.dtype == "auto" else getattr(torch, spec.dtype)
+    is_text_only = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not form.takes_images
+    auto_class = AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
     with _explained(spec.model_id):
-        _check_memory(config, dtype, device, cached_tokens)
+        originals_fit = check_memory(auto_class, config, dtype, device, cached_tokens, form)
     log.info("loading %s in %s on %s", spec.model_id, str(dtype).removeprefix("torch."), device)
     base = _base_of(spec)
     if spec.random_weights:
-        model = random_model(config, dtype, device)
+        model = random_model(config, dtype, device if originals_fit else torch.device("cpu"), auto_class)
     else:
         with _explained(base or spec.model_id):
-            model = AutoModelForCausalLM.from_pretrained(_location(base or spec.model_id), config=config, dtype=dtype)
+            model = auto_class.from_pretrained(_location(base or spec.model_id), config=config, dtype=dtype)
+    bare = model
     if base is not None:
         _inject_adapter(model, spec.model_id, base)
     if spec.adapter is not None:
         model = _with_adapter(model, spec.adapter)
-    return model.to(device).eval()
+    if form.quantize is None or form.keep_original:
+        return adapt(model.to(device).eval())
+    model = adapt(model.eval())
+    log.info("quantising it to %s, one layer at a time", form.quantize)
+    try:
+        quantize_in_place(bare, form.quantize, device)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        raise HotlapError(f'"{spec.model_id}" cannot be quantised ({describe(error)}): leave --quantize out') from None
+    release_memory()  # The commands go on to freeze the collector.
+    return model.to(device)
 
 
-def load_tokenizer(spec: ModelSpec) -> Any:
+def load_tokenizer(spec: ModelSpec, config: Any = None) -> Any:
+    """With the config of a vision-language model, its chat template is made to take plain text."""
     name = spec.model_id
     base = _base_of(spec)
     if base is not None and _lacks_tokenizer(name):
@@ -137,7 +184,27 @@ def load_tokenizer(spec: ModelSpec) -> Any:
         other = "use --random_weights and no text" if base is None else f"save the tokenizer in {spec.model_id}"
         raise HotlapError(f'"{name}" has no tokenizer files: add them, or {other}')
     with _explained(name):
-        return AutoTokenizer.from_pretrained(_location(name), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(_location(name), trust_remote_code=False)
+        if takes_images(config):
+            # The processor itself may need packages that text does not.
+            processors = ProcessorMixin.get_processor_dict(_location(name))[0].get("chat_template")
+            tokenizer.chat_template = for_plain_text(tokenizer, tokenizer.chat_template or processors)
+    return tokenizer
+
+
+def load_processor(spec: ModelSpec) -> Any:
+    name = spec.model_id
+    if _lacks_processor(name):
+        name = _base_of(spec) or name
+    if _lacks_processor(name):
+        raise HotlapError(f'"{name}" has no processor files, which --image needs: save its processor in that folder')
+    with _explained(name):
+        return AutoProcessor.from_pretrained(_location(name), trust_remote_code=False)
+
+
+def _lacks_processor(name: str) -> bool:
+    folder = Path(_location(name))
+    return folder.is_dir() and not any(folder.glob("*processor_config.json"))
 
 
 def _lacks_tokenizer(name: str) -> bool:
@@ -147,7 +214,7 @@ def _lacks_tokenizer(name: str) -> bool:
 
 
 def tokenize(spec: ModelSpec, config: Any, prompts: Sequence[Prompt], new_tokens: int) -> list[list[int]]:
-    tokenizer = load_tokenizer(spec)
+    tokenizer = load_tokenizer(spec, config)
     positions = positions_of(config)
     vocabulary = config.get_text_config().vocab_size
 
@@ -193,25 +260,6 @@ def choose_device(text: str | None) -> torch.device:
         raise HotlapError(f"--device {text}: PyTorch sees {torch.cuda.device_count()} GPUs here, so try --device cpu")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def _check_memory(config: Any, dtype: torch.dtype, device: torch.device, cached_tokens: int) -> None:
-    if getattr(config, "quantization_config", None):
-        return
-    with torch.device("meta"):
-        weights = sum(weight.nbytes for weight in AutoModelForCausalLM.from_config(config, dtype=dtype).parameters())
-    cache = 0
-    for layer in layer_configs(config):
-        if heads := getattr(layer, "num_attention_heads", None):
-            size = getattr(layer, "head_dim", None) or layer.hidden_size // heads
-            kv_heads = getattr(layer, "num_key_value_heads", None) or heads
-            cache += 2 * kv_heads * size * dtype.itemsize * cached_tokens
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    if weights + cache > free:
-        raise HotlapError(
-            f"too little memory on {device}: the weights need {weights / 1e9:.1f} GB and the KV cache "
-            f"{cache / 1e9:.1f} GB, but {free / 1e9:.1f} GB is free. Use a smaller model, --dtype or --batch_size"
-        )
 
 
 def _inject_adapter(model: Any, folder: str, base: str) -> None:

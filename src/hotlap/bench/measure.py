@@ -31,12 +31,13 @@ class Bench:
     """A model that is loaded and, for `aot`, tuned once. `measure` takes each of the scenario's `lengths` in turn."""
 
     def __init__(self, spec: ModelSpec, scenario: Scenario, all_must_fit: bool = True) -> None:
-        config, scenario, self.prompts = checked(spec, scenario)
+        config, scenario, self.prompts, self.image = checked(spec, scenario)
         self.spec = spec
         self.scenario = scenario
+        self.image_tokens = self.image.length if self.image else 0  # with the chat template's
         self.seeds = itertools.count(1)
         cached = (max if all_must_fit else min)(map(self._cached_tokens, scenario.lengths))
-        self.model = load_model(spec, config, cached)
+        self.model = load_model(spec, config, cached, scenario.form)
         self.bare = self.model.get_base_model() if spec.adapter else self.model
         self.device = self.model.device
         self.environment = meters.environment(self.device) | {
@@ -56,6 +57,7 @@ class Bench:
                 batch_sizes=None if scenario.has_workload else [scenario.batch_size],
                 backends=scenario.backends,
                 quantize=scenario.quantize,
+                keep_original=scenario.form.keep_original,
             )
         self.tuning_peak = meters.take_peak_memory(self.device)
 
@@ -108,7 +110,7 @@ class Bench:
         if scenario.cache == "no_cache":
             return 0
         if isinstance(load, Lengths):
-            return scenario.batch_size * sum(load)
+            return scenario.batch_size * (self.image_tokens + sum(load))
         requests = request_lengths(load, self.prompts)
         size = 1 if scenario.name == "aot" else scenario.batch_size
         batches = [requests[start : start + size] for start in range(0, len(requests), size)]
@@ -147,7 +149,8 @@ class Bench:
     def _batches(self, length: int) -> Iterator[dict[str, torch.Tensor]]:
         batch = self.scenario.batch_size
         if not self.prompts:
-            yield random_prompt(self.model, length, [0] * batch, next(self.seeds))
+            text = random_prompt(self.model, length, [0] * batch, next(self.seeds))
+            yield self.image.followed_by(text["input_ids"], self.model) if self.image else text
             return
         for start in range(0, len(self.prompts), batch):
             rows = [self.prompts[(start + row) % len(self.prompts)] for row in range(batch)]
@@ -175,7 +178,7 @@ class Bench:
                 meters.matrix_rate(self.device, self.model.dtype),
             )
         batch = self.scenario.batch_size
-        return batch / fastest_step(self.bare, cache_spec, batch, load.isl + load.osl // 2, twin)
+        return batch / fastest_step(self.bare, cache_spec, batch, self.image_tokens + load.isl + load.osl // 2, twin)
 
 
 def _backend(report: dict[str, Any] | None) -> str:

@@ -11,11 +11,11 @@ _OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")
 _OUTPUT_NORMS = ("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")
 
 
-def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+def random_model(config: Any, dtype: torch.dtype, device: torch.device, auto_class: Any = AutoModelForCausalLM) -> Any:
     """Each weight is made where it stays, in its own dtype, because a mixture may fill the card."""
     torch.manual_seed(0)
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        model = auto_class.from_config(config, dtype=dtype)
     resemble_trained(model)
     return model
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from hotlap.bench.limits import MOST_BATCH_SIZE, MOST_TOKENS
 from hotlap.errors import HotlapError
 
-FORMATS = ("int8", "fp8")
+FORMATS = ("int8", "fp8", "int4")  # those of layers/quantized.py, which imports torch
+FORMAT_CHOICE = f"{', '.join(FORMATS[:-1])} or {FORMATS[-1]}"
 
 Chat = list[dict[str, Any]]  # messages, each with a role and content
 Prompt = str | Chat
@@ -60,6 +61,19 @@ class ModelSpec:
 
 
 @dataclass(frozen=True)
+class Form:
+    """What a model is loaded as."""
+
+    quantize: str | None = None
+    keep_original: bool = True
+    takes_images: bool = False  # Of some checkpoints, transformers otherwise loads only the text model.
+
+    @property
+    def replaces_weights(self) -> bool:
+        return self.quantize is not None and not self.keep_original
+
+
+@dataclass(frozen=True)
 class Scenario:
     name: str  # "vanilla" or "aot"
     cache: str
@@ -70,6 +84,8 @@ class Scenario:
     backends: Sequence[str] | None = None
     prompts: Sequence[Prompt] | None = None  # With these, the one pair's input length is their mean.
     quantize: str | None = None
+    keep_original: bool = True  # The same for all scenarios of a sweep. It matters only with `quantize`.
+    image: str | None = None  # a file, which goes before each prompt
 
     def __post_init__(self) -> None:
         if self.quantize and (self.name, self.cache) != ("aot", "static"):
@@ -85,6 +101,10 @@ class Scenario:
     def kind(self) -> Kind:
         return Kind(self.name, self.cache, self.quantize)
 
+    @property
+    def form(self) -> Form:
+        return Form(self.quantize, self.keep_original or not self.quantize, self.image is not None)
+
     def of_kind(self, kind: Kind) -> "Scenario":
         return replace(self, name=kind.scenario, cache=kind.cache, quantize=kind.quantize)
 
@@ -99,6 +119,8 @@ class Scenario:
             spec.adapter and f"adapter {spec.adapter}",
             self.backends and f"backends {' '.join(self.backends)}",
             self.prompts and f"{len(self.prompts)} prompts ({digest})",
+            None if self.keep_original else "no original weights",
+            self.image and f"image {self.image}",
         ]
         return ", ".join(str(part) for part in parts if part)
 
@@ -134,7 +156,7 @@ def parse_formats(texts: Sequence[str]) -> list[str | None]:
     for text in texts:
         words = words_of(text.lower())
         if not all(word in ("none", *FORMATS) for word in words):
-            raise HotlapError(f'--quantize "{text}": expected none, int8 or fp8, or several like "none int8"')
+            raise HotlapError(f'--quantize "{text}": expected none, {FORMAT_CHOICE}, or several like "none int8"')
         formats += [None if word == "none" else word for word in words]
     return list(dict.fromkeys(formats))
 

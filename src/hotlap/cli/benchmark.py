@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from hotlap.bench.images import read_image
 from hotlap.bench.limits import MOST_BATCH_SIZE, MOST_ITERATIONS, MOST_TOKENS
 from hotlap.bench.prompts import read_prompts
 from hotlap.bench.spec import (
@@ -99,6 +100,8 @@ def benchmark(
     adapter: options.Adapter = None,
     backends: options.Backends = None,
     quantize: options.Quantize = None,
+    keep_original: options.KeepOriginal = True,
+    image: options.Image = None,
 ) -> None:
     """Time generate() in one scenario.
 
@@ -117,7 +120,12 @@ def benchmark(
     size = batch_size or _default_batch_size(loads)
     spec, names = ModelSpec(model_id, device, dtype.value, random_weights, adapter), options.parse_backends(backends)
     plan = Scenario(scenario.value, cache.value, loads, size, iterations, warmup_iters, names, texts)
-    plan = replace(plan, quantize=options.parse_format(quantize))
+    plan = replace(plan, quantize=options.parse_format(quantize, keep_original), keep_original=keep_original)
+    if image:
+        if workload or prompts:
+            raise HotlapError("--image goes with --sequence_lengths: leave out --workload and --prompts")
+        read_image(image)
+        plan = replace(plan, image=str(image))
     file, results = output and Output(output), Results()
 
     with working_on(device, functools.partial(checked, spec, plan)):
@@ -180,6 +188,7 @@ def benchmark_all(
         list[str] | None,
         typer.Option(metavar="FORMATS", help='The formats of hotlap\'s weights, like "none int8 fp8". Default: none.'),
     ] = None,
+    keep_original: options.KeepOriginal = True,
 ) -> None:
     """Compare hotlap with stock transformers, over models, batch sizes, lengths and quantisations.
 
@@ -203,6 +212,8 @@ def benchmark_all(
     slurm = options.parse_slurm(executor, partition, time, sbatch)
     plan = Scenario("aot", "static", loads, 1, iterations, warmup_iters, options.parse_backends(backends), texts)
     formats = parse_formats(quantize or ["none"])
+    options.check_replacement(formats, keep_original)
+    plan = replace(plan, keep_original=keep_original)
     if parse_device(device) is not None and (slurm or (parallel or 1) > 1):
         raise HotlapError(f"--device {device} names one card, but each job gets its own: leave it out")
 

@@ -62,6 +62,7 @@ def generate(
     adapter: options.Adapter = None,
     backends: options.Backends = None,
     quantize: options.Quantize = None,
+    keep_original: options.KeepOriginal = True,
     load: Annotated[Path | None, typer.Option(help="Start from a file of tune --save, instead of tuning.")] = None,
 ) -> None:
     """Answer a file of prompts with a tuned language model.
@@ -77,8 +78,7 @@ def generate(
     slurm = options.parse_slurm(executor, partition, time, sbatch)
     if parse_device(device) is not None and (slurm or parallel > 1):
         raise HotlapError(f"--device {device} names one card, but each job gets its own: leave it out")
-    if load and (backends is not None or quantize is not None):
-        raise HotlapError("--load takes the backend and the quantisation from the file: leave those options out")
+    options.check_load(load, backends, quantize, keep_original)
     flags = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,
@@ -94,7 +94,8 @@ def generate(
     settings = Settings(
         ModelSpec(model_id, device, dtype.value, random_weights, adapter),
         backends=options.parse_backends(backends),
-        quantize=options.parse_format(quantize),
+        quantize=options.parse_format(quantize, keep_original),
+        keep_original=keep_original,
         load=str(load) if load else None,
         options=given,
         seed=seed,

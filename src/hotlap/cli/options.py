@@ -2,11 +2,12 @@
 
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hotlap.bench.spec import parse_formats
+from hotlap.bench.spec import FORMAT_CHOICE, parse_formats
 from hotlap.errors import HotlapError
 
 if TYPE_CHECKING:
@@ -41,8 +42,16 @@ Backends = Annotated[
 ]
 Quantize = Annotated[
     str | None,
-    typer.Option(metavar="FORMAT", help="Decode with int8 or fp8 copies of the weights. It changes the results."),
+    typer.Option(metavar="FORMAT", help=f"Decode with {FORMAT_CHOICE} weights. It changes the results."),
 ]
+KeepOriginal = Annotated[
+    bool,
+    typer.Option(
+        "--keep_original/--no_keep_original",
+        help="Keep the original weights beside those of --quantize, or else quantise while loading to save memory.",
+    ),
+]
+Image = Annotated[Path | None, typer.Option(metavar="FILE", help="A picture to show a vision-language model.")]
 
 
 class Executor(StrEnum):
@@ -79,11 +88,24 @@ def parse_backends(text: str | None) -> list[str] | None:
     return None if text is None else text.replace(",", " ").split() or ["eager"]
 
 
-def parse_format(text: str | None) -> str | None:
+def parse_format(text: str | None, keep_original: bool) -> str | None:
     first, *more = [None] if text is None else parse_formats([text])
     if more:
         raise HotlapError(f'--quantize "{text}": give one format, or compare several with benchmark-all')
+    check_replacement([first], keep_original)
     return first
+
+
+def check_load(load: Path | None, backends: str | None, quantize: str | None, keep_original: bool) -> None:
+    given = {"--backends": backends is not None, "--quantize": quantize is not None}
+    given["--no_keep_original"] = not keep_original
+    if load and (flags := " and ".join(flag for flag, is_given in given.items() if is_given)):
+        raise HotlapError(f"--load takes the backend and the quantisation from the file: leave {flags} out")
+
+
+def check_replacement(formats: list[str | None], keep_original: bool) -> None:
+    if not keep_original and not any(formats):
+        raise HotlapError(f"--no_keep_original needs other weights in their place: add --quantize {FORMAT_CHOICE}")
 
 
 def show(renderable: "RenderableType") -> None:

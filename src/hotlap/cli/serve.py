@@ -1,14 +1,13 @@
 """`hotlap serve`."""
 
 import functools
-import gc
 import os
 import re
 import secrets
 import signal
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -49,6 +48,7 @@ def serve(
     ] = None,
     backends: options.Backends = None,
     quantize: options.Quantize = None,
+    keep_original: options.KeepOriginal = True,
     load: Annotated[Path | None, typer.Option(help="Start from a file that tune --save wrote.")] = None,
 ) -> None:
     """Tune a language model, and serve it with OpenAI's API.
@@ -59,35 +59,32 @@ def serve(
     from hotlap.bench.session import working_on
     from hotlap.serve.adapters import parse_adapters, with_adapters
     from hotlap.serve.address import listen, url_of
+    from hotlap.serve.recipe import Recipe, check, tuned_model
 
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise HotlapError('hotlap serve needs FastAPI and uvicorn: pip install "hotlap[serve]"')
-    if load and (backends is not None or quantize is not None):
-        raise HotlapError("--load takes the backend and the quantisation from the file: leave those options out")
+    options.check_load(load, backends, quantize, keep_original)
     given_key = _given_key(api_key, no_auth)
     key = None if no_auth else given_key or f"hotlap-{secrets.token_urlsafe(24)}"
     adapters = parse_adapters(adapter or [], model_id)
-    spec = ModelSpec(model_id, device, dtype.value, random_weights)
-    names = options.parse_backends(backends)
-    quantize = options.parse_format(quantize)
+    recipe = Recipe(
+        ModelSpec(model_id, device, dtype.value, random_weights),
+        backends=options.parse_backends(backends),
+        quantize=options.parse_format(quantize, keep_original),
+        keep_original=keep_original,
+        load=str(load) if load else None,
+    )
     listen(host, port).close()  # Holding it already would leave clients hanging while the model is tuned.
 
-    with working_on(device, functools.partial(_checked, spec, names, load)):
+    with working_on(device, functools.partial(check, recipe)):
         from hotlap import api
-        from hotlap.bench.loading import load_model
         from hotlap.serve.gate import Gate
         from hotlap.serve.server import Server
         from hotlap.serve.translate import Served
         from hotlap.tuning.tables import report_tables
 
-        config, tokenizer = _checked(spec, names, load)
-        model = with_adapters(load_model(spec, config), adapters)
-        gc.freeze()  # These objects last until the end, and every stream would stall while they are searched.
-        if load:
-            api.load(model, load)
-        else:
-            api.tune(model, backends=names, quantize=quantize)
-        gc.freeze()
+        config, tokenizer = check(recipe)
+        model = tuned_model(recipe, config, functools.partial(with_adapters, adapters=adapters))
         options.show(report_tables(api.report(model).to_dict()))
         served = Served(model, tokenizer, model_id, tuple(adapters), max_new_tokens)
         server = Server(served, Gate(key, max_body_bytes, max_requests))
@@ -114,14 +111,3 @@ def _given_key(api_key: str | None, no_auth: bool) -> str | None:
         source = KEY_VARIABLE if api_key is None else "--api_key"
         raise HotlapError(f"{source} must be ASCII without spaces, and not empty: change it, or pass --no_auth")
     return key
-
-
-def _checked(spec: ModelSpec, backends: list[str] | None, load: Path | None) -> tuple[Any, Any]:
-    """Return the config and the tokenizer."""
-    from hotlap.bench.check import check_model
-    from hotlap.bench.loading import load_tokenizer
-    from hotlap.tuning.saved import Archive
-
-    if load:
-        Archive.read(load)
-    return check_model(spec, backends), load_tokenizer(spec)

@@ -3,17 +3,25 @@
 import atexit
 import functools
 import gc
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from hotlap.bench.images import ImagePrompt, read_image
 from hotlap.bench.limits import MOST_TOKENS
-from hotlap.bench.spec import ModelSpec
+from hotlap.bench.spec import Form, ModelSpec
 from hotlap.cli import options
 from hotlap.errors import HotlapError
 from hotlap.files import REPORT_START, SAVED_START, check_replaceable, is_same_file, write_atomically
+
+QUESTION = "Why is the sky blue?"
+ABOUT_IMAGE = "What is in this picture?"
+SLOW_STOCK = (
+    "The stock code dequantises the weights in each step. For the gain over the original model, run benchmark-all."
+)
 
 
 class Cache(StrEnum):
@@ -24,7 +32,10 @@ class Cache(StrEnum):
 def tune(
     model_id: options.ModelId = options.DEFAULT_MODEL,
     cache: Annotated[Cache, typer.Option(help="dynamic is there for comparison, and uses eager.")] = Cache.static,
-    prompt: Annotated[str, typer.Option(help="What both models are asked.")] = "Why is the sky blue?",
+    prompt: Annotated[
+        str | None, typer.Option(help=f'What both models are asked. Default: "{QUESTION}", or "{ABOUT_IMAGE}"')
+    ] = None,
+    image: options.Image = None,
     max_new_tokens: Annotated[
         int, typer.Option("--max_new_tokens", min=1, max=MOST_TOKENS, metavar="COUNT", help="The longest answer.")
     ] = 64,
@@ -34,6 +45,7 @@ def tune(
     adapter: options.Adapter = None,
     backends: options.Backends = None,
     quantize: options.Quantize = None,
+    keep_original: options.KeepOriginal = True,
     save: Annotated[Path | None, typer.Option(help="Keep the result in this file.")] = None,
     load: Annotated[Path | None, typer.Option(help="Start from a file that --save wrote, instead of tuning.")] = None,
     report: Annotated[Path | None, typer.Option(help="Also write the report to this file, as JSON.")] = None,
@@ -43,7 +55,6 @@ def tune(
     \b
     Example: hotlap tune --model_id HuggingFaceTB/SmolLM2-135M-Instruct
     """
-    from hotlap.bench.check import check_model
     from hotlap.bench.session import working_on
 
     spec, names = ModelSpec(model_id, device, dtype.value, random_weights, adapter), options.parse_backends(backends)
@@ -52,25 +63,32 @@ def tune(
             check_replaceable(path, start)
     if save and report and is_same_file(save, report) and not save.is_char_device():
         raise HotlapError(f"--save and --report both name {save}: give each a file of its own")
-    if load and (names is not None or cache != Cache.static):
-        raise HotlapError("--load takes the backend and the cache from the file: leave --backends and --cache out")
-    if load and quantize is not None:
-        raise HotlapError("--load takes the quantisation from the file: leave --quantize out")
-    if (quantize := options.parse_format(quantize)) and cache != Cache.static:
+    options.check_load(load, backends, quantize, keep_original)
+    if load and cache != Cache.static:
+        raise HotlapError("--load takes the cache from the file: leave --cache out")
+    if (quantize := options.parse_format(quantize, keep_original)) and cache != Cache.static:
         raise HotlapError("--quantize needs the static cache: leave --cache out")
-    with working_on(device, functools.partial(check_model, spec, names)):
+    if image:
+        read_image(image)
+    text = (ABOUT_IMAGE if image else QUESTION) if prompt is None else prompt.encode(errors="replace").decode()
+
+    check = functools.partial(_checked, spec, names, image, text)
+    with working_on(device, check):
         from hotlap import api
         from hotlap.bench.answers import Question, side_by_side
-        from hotlap.bench.loading import load_model, load_tokenizer
+        from hotlap.bench.loading import load_model, load_tokenizer, saved_form
         from hotlap.tuning.saved import Archive
         from hotlap.tuning.tables import report_tables
         from hotlap.tuning.verdict import verdict
 
         if load:
             Archive.read(load)  # A bad file should not wait for the model.
-        config = check_model(spec, names)
-        question = Question(config, None if random_weights else load_tokenizer(spec), prompt, max_new_tokens)
-        model = load_model(spec, config)
+        config, shown = check()
+        tokenizer = shown.tokenizer if shown else None if random_weights else load_tokenizer(spec, config)
+        question = Question(config, tokenizer, shown or text, max_new_tokens)
+        form = saved_form(load, config) if load else Form(quantize, keep_original)
+        form = replace(form, takes_images=form.takes_images or image is not None)
+        model = load_model(spec, config, form=form)
         # These objects last until the end. The collector would spend seconds on them while compiling, and at exit.
         gc.freeze()
         atexit.register(gc.freeze)
@@ -78,7 +96,7 @@ def tune(
         if load:
             api.load(model, load)
         else:
-            api.tune(model, cache=cache.value, backends=names, quantize=quantize)
+            api.tune(model, cache=cache.value, backends=names, quantize=quantize, keep_original=keep_original)
         if save:
             api.save(model, save)
         tuned = question.ask(model)
@@ -87,6 +105,18 @@ def tune(
             write_atomically(report, api.report(model).to_json().encode())
         found = api.report(model).to_dict()
         options.show(report_tables(found))
-        options.show(side_by_side(original, tuned, found["quantization"] and found["quantization"]["format"]))
+        options.show(side_by_side(original, tuned, form))
         print()
         options.show(verdict(found, turns))
+        if form.replaces_weights:
+            print(f"  {SLOW_STOCK}")
+
+
+def _checked(
+    spec: ModelSpec, backends: list[str] | None, image: Path | None, text: str
+) -> tuple[Any, ImagePrompt | None]:
+    """Return the config, and the prompt if it has an image."""
+    from hotlap.bench.check import check_model, checked_image
+
+    config = check_model(spec, backends)
+    return config, checked_image(spec, config, image, text, 1) if image else None

@@ -1,25 +1,21 @@
 """Keeps the engine full of rows, and gives their answers in the rows' order."""
 
-import gc
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from hotlap import api
-from hotlap.bench.check import check_model
-from hotlap.bench.loading import load_model, load_tokenizer
 from hotlap.errors import HotlapError
 from hotlap.llm.stream import OUT_OF_MEMORY, Progress, Stream, open_stream
 from hotlap.serve.files.progress import Tally
 from hotlap.serve.files.requests import default_options, request_of
 from hotlap.serve.files.rows import Answer, Fields, Row, has_ids, kept
 from hotlap.serve.files.settings import Settings
-from hotlap.tuning.saved import Archive
+from hotlap.serve.recipe import check, tuned_model
 from hotlap.tuning.verdict import verdict
 
 log = logging.getLogger("hotlap")
@@ -32,31 +28,13 @@ MOST_HELD_BYTES = 64 * 2**20
 Store = Callable[[list[Answer], Tally], None]
 
 
-def check(settings: Settings, has_text: bool) -> tuple[Any, Any]:
-    """Return the model's config and its tokenizer. Rows of token ids for random weights need none."""
-    if settings.load:
-        Archive.read(Path(settings.load))
-    config = check_model(settings.spec, settings.backends)
-    return config, load_tokenizer(settings.spec) if has_text or not settings.spec.random_weights else None
-
-
-def tuned_model(settings: Settings, config: Any) -> Any:
-    model = load_model(settings.spec, config)
-    if settings.load:
-        api.load(model, settings.load)
-    else:
-        api.tune(model, backends=settings.backends, quantize=settings.quantize)
-    log.info("%s", verdict(api.report(model).to_dict()).plain)
-    gc.freeze()  # These objects last until the end, and each full collection would stall the engine.
-    return model
-
-
 def answer_rows(settings: Settings, has_text: bool, rows: Iterator[Row], store: Store) -> None:
     """`store` is called before the first step and after each, with the answers whose turn has come."""
     config, tokenizer = check(settings, has_text)
     if has_text and settings.chat_template and not tokenizer.chat_template:
         log.info("the tokenizer has no chat template, so each text is continued as it is")
     model = tuned_model(settings, config)
+    log.info("%s", verdict(api.report(model).to_dict()).plain)
     torch.seed()  # Random weights come from a fixed seed, after which all jobs would draw the same noise.
     with open_stream(model, tokenizer, default_options(settings), finished_only=True) as stream:
         window = Window(stream, settings, tokenizer)

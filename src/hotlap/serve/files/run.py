@@ -17,6 +17,7 @@ from hotlap.serve.files.progress import Meter, Tally
 from hotlap.serve.files.rows import Answer, decode_rows
 from hotlap.serve.files.settings import Settings
 from hotlap.serve.files.worker import Share, read_tally
+from hotlap.serve.recipe import check
 
 
 def answer_file(source: Path, path: Path, settings: Settings, resume: bool, executor: Local | OnSlurm | None) -> None:
@@ -69,7 +70,7 @@ def _here(backlog: Backlog, output: Output, meter: Meter) -> None:
         output.file.flush()
         meter.update(tally)
 
-    with session.working_on(settings.spec.device, functools.partial(_check, settings, backlog.has_text)):
+    with session.working_on(settings.spec.device, functools.partial(check, settings, backlog.has_text)):
         from hotlap.serve.files.answering import answer_rows
 
         with backlog.path.open("rb") as lines:
@@ -78,7 +79,7 @@ def _here(backlog: Backlog, output: Output, meter: Meter) -> None:
 
 def _in_jobs(backlog: Backlog, output: Output, meter: Meter, executor: Local | OnSlurm) -> None:
     """If a job fails, the others go on, and their answers wait in the run's folder."""
-    _check(output.settings, backlog.has_text)
+    check(output.settings, backlog.has_text)
     count = min(executor.parallel, backlog.to_do)
     shares = [Share(output.settings, backlog.has_text, str(backlog.path), start, count) for start in range(count)]
     parts = Parts([output.run / KEPT, *(output.run / str(index) / ANSWERS for index in range(count))])
@@ -99,9 +100,3 @@ def _in_jobs(backlog: Backlog, output: Output, meter: Meter, executor: Local | O
     run_jobs(shares, executor, output.run, look)
     if failures and output.count < backlog.total:
         raise HotlapError(f"{len(failures)} of {count} jobs failed ({failures[0]}): go on with --resume")
-
-
-def _check(settings: Settings, has_text: bool) -> None:
-    from hotlap.serve.files.answering import check
-
-    check(settings, has_text)

@@ -6,14 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from hotlap.bench.spec import ModelSpec
+from hotlap.serve.recipe import Recipe
 
 
 @dataclass(frozen=True)
-class Settings:
-    spec: ModelSpec
-    backends: list[str] | None = None
-    quantize: str | None = None
-    load: str | None = None
+class Settings(Recipe):
     options: dict[str, Any] = field(default_factory=dict)  # of `hotlap.generate`, for rows without their own
     seed: int | None = None
     chat_template: bool = True
@@ -33,6 +30,7 @@ class Settings:
             "random_weights": self.spec.random_weights,
             "adapter": _located(self.spec.adapter),
             "quantize": self.quantize,
+            "no_keep_original": None if self.keep_original else True,  # An earlier record may lack it.
             "load": _located(self.load),
             "seed": self.seed,
             "no_chat_template": not self.chat_template,

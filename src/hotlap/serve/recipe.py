@@ -1,0 +1,46 @@
+"""Which model a command answers with, and how it is tuned. Importing this needs no torch."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hotlap.bench.check import check_model
+from hotlap.bench.spec import Form, ModelSpec
+
+
+@dataclass(frozen=True)
+class Recipe:
+    spec: ModelSpec
+    backends: list[str] | None = None
+    quantize: str | None = None
+    keep_original: bool = True
+    load: str | None = None  # a saved file, which stands in for the three above
+
+
+def check(recipe: Recipe, has_text: bool = True) -> tuple[Any, Any]:
+    """Return the model's config and its tokenizer. Rows of token ids for random weights need none."""
+    from hotlap.bench.loading import load_tokenizer
+    from hotlap.tuning.saved import Archive
+
+    if recipe.load:
+        Archive.read(Path(recipe.load))
+    config = check_model(recipe.spec, recipe.backends)
+    return config, load_tokenizer(recipe.spec, config) if has_text or not recipe.spec.random_weights else None
+
+
+def tuned_model(recipe: Recipe, config: Any, adapt: Callable[[Any], Any] = lambda model: model) -> Any:
+    """`adapt` adds further adapters."""
+    from hotlap import api
+    from hotlap.bench.loading import load_model, saved_form
+
+    form = saved_form(Path(recipe.load), config) if recipe.load else Form(recipe.quantize, recipe.keep_original)
+    model = load_model(recipe.spec, config, form=form, adapt=adapt)
+    gc.freeze()  # These objects last until the end, and each full collection would stall the engine.
+    if recipe.load:
+        api.load(model, recipe.load)
+    else:
+        api.tune(model, backends=recipe.backends, quantize=form.quantize, keep_original=form.keep_original)
+    gc.freeze()
+    return model
