@@ -4,6 +4,7 @@ python benchmarks/generation PART...
 
 The part `family` takes a shape in benchmarks/, or any folder, and perhaps a load:
 family:gemma-3-4b, family:gpt2:128,512 or family:gpt-oss-20b:ragged.
+Three more may take one: first-token:qwen3.5-9b, int4-batch:phi-3-mini or without-originals:llama-3.1-8b:fp8.
 """
 
 import sys
@@ -23,6 +24,9 @@ PARTS = {
     "workloads": limits.workloads,
     "against-stock": limits.against_stock,
     "quantized": limits.quantized,
+    "without-originals": limits.without_originals,
+    "int4-batch": limits.int4_batch,
+    "small-models": limits.small_models,
     "first-token": limits.first_token,
     "long-context": limits.long_context,
     "drafts": limits.drafts,

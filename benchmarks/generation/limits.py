@@ -50,6 +50,37 @@ def quantized() -> None:
         free_memory()
 
 
+def without_originals(shape: str = "", name: str = "int4") -> None:
+    """What is held counts tuning's own buffers and graphs, and the KV cache that the last call left."""
+    for one, own in [(shape, name)] if shape else [(LLAMA_8B, "int4"), (PHI3, "int8")]:
+        _show_with_memory(one, own, 1)
+        free_memory()
+
+
+def int4_batch(shape: str = LLAMA_8B) -> None:
+    """Without the originals, so the prompts go through int4 too."""
+    for name in (None, "int4"):
+        _show_with_memory(shape, name, 32)
+        free_memory()
+
+
+def _show_with_memory(shape: str, name: str | None, batch: int) -> None:
+    bench = Bench(spec_of(shape), Scenario("aot", "static", [USUAL], batch, 3, 1, quantize=name, keep_original=False))
+    show(f"{shape} {name or 'unquantised'}", bench)
+    free_memory()
+    weights = sum(weight.nbytes for weight in bench.model.parameters())
+    tensors, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    print(f"   holds {tensors / 1e9:.2f} GB, of which weights {weights / 1e9:.2f}; reserved {reserved / 1e9:.2f}")
+    if name:
+        print("  ", hotlap.report(bench.model).to_dict()["quantization"], flush=True)
+
+
+def small_models() -> None:
+    for shape in (QWEN, LLAMA_1B):
+        show(shape, Bench(spec_of(shape), Scenario("aot", "static", [USUAL], 1, 3, 1)))
+        free_memory()
+
+
 def show(name: str, bench: Bench) -> None:
     for lengths in bench.scenario.lengths:
         row = bench.measure(lengths).rows[0]
@@ -95,8 +126,8 @@ def _tune(shape: str, name: str, caches: str) -> None:
     print(f"{shape}, tune {name}: {taken:.1f} s; weights {weights / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB", flush=True)
 
 
-def first_token() -> None:
-    model = tuned(PHI3)
+def first_token(shape: str = PHI3) -> None:
+    model = tuned(shape)
     with compilations() as compiled:
         for length in (2000, 128, 1, 100, 300, 512, 513, 1000):
             first, *later = (seconds(model, length, 1, seed) * 1e3 for seed in range(10))

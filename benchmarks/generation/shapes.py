@@ -49,5 +49,5 @@ def seconds(model: Any, isl: int, osl: int, seed: int = 0, **options: Any) -> fl
 
 
 def _call(model: Any, isl: int, osl: int, seed: int, batch: int, **options: Any) -> Any:
-    options |= {"max_new_tokens": osl, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+    options |= {"max_new_tokens": osl, "eos_token_id": model.config.get_text_config().vocab_size, "pad_token_id": 0}
     return functools.partial(model.generate, **random_prompt(model, isl, [0] * batch, seed), **options)
