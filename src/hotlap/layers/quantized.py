@@ -12,6 +12,7 @@ from hotlap.torch_compat import KeepsCodes
 
 FORMATS = ("int8", "fp8", "int4")
 GROUP = 32
+MOST_DEQUANTIZED = 2**26  # weights at once. A whole output layer would take gigabytes in float32.
 _BYTES = {"int8": (torch.int8, 127.5), "fp8": (torch.float8_e4m3fn, 448.0)}  # with what the largest weight maps to
 _INT4_LARGEST = (8.0, 6.6, 7.0, 7.3, 7.6, 8.3, 8.6, 9.0)  # the same, to be tried for each group
 
@@ -89,7 +90,18 @@ class QuantizedLinear(KeepsCodes):
     def weight(self) -> torch.Tensor:
         if (packed := self.packed) is not None:
             return packed.dequantize(self.like.dtype)
-        return (self.codes.float() * self.scale[:, None]).to(self.like.dtype)
+        return self._dequantized(slice(None))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return nn.functional.linear(x, self.weight, self.bias)
+        step = max(1, MOST_DEQUANTIZED // self.in_features)
+        if step >= self.out_features or self.format == "int4" or torch.compiler.is_compiling():
+            return nn.functional.linear(x, self.weight, self.bias)
+        outputs = []
+        for start in range(0, self.out_features, step):
+            rows = slice(start, start + step)
+            bias = None if self.bias is None else self.bias[rows]
+            outputs.append(nn.functional.linear(x, self._dequantized(rows), bias))
+        return torch.cat(outputs, -1)
+
+    def _dequantized(self, rows: slice) -> torch.Tensor:
+        return (self.codes[rows].float() * self.scale[rows, None]).to(self.like.dtype)
