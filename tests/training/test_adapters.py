@@ -194,6 +194,17 @@ def test_a_bad_choice_is_refused():
     assert calls(model) == (0, 1)
 
 
+@pytest.mark.parametrize(("active", "chosen"), [("a", "b"), ("b", "a")])
+def test_adapters_with_different_trained_copies_are_not_mixed(active, chosen):
+    """PEFT raises a KeyError for the one, and silently skips the chosen adapter's head for the other."""
+    model = get_peft_model(tiny(num_hidden_layers=1), lora(modules_to_save=["lm_head"]), "a")
+    model.add_adapter("b", lora())
+    model.set_adapter(active)
+    hotlap.tune(model.eval(), backends=["eager"])
+    with pytest.raises(HotlapError, match="'b' has other modules_to_save"):
+        hotlap.generate(model, [[5]], adapter=chosen)
+
+
 def test_trainable_tokens_are_left_out_by_row_only_beside_lora():
     plain = {"input_ids": [5, 6, 5], "max_new_tokens": 3}
     beside_lora, by_themselves = (

@@ -37,6 +37,7 @@ def check_mixable(model: nn.Module) -> None:
     """PEFT raises for some of these, and ignores the names for the others."""
     layers = _adapter_layers(model)
     wrapped = [layer._modules.get("token_adapter") for layer in layers]  # Their wrapper takes the names for them.
+    names = set(adapters_of(model)) - {NO_ADAPTER}
     for layer in layers:
         if layer.disable_adapters or getattr(layer, "merged", False):
             raise Unsupported("adapters are chosen by row while they are disabled or merged: enable and unmerge them")
@@ -46,6 +47,11 @@ def check_mixable(model: nn.Module) -> None:
             raise Unsupported("adapters are chosen by row while several are active: make one of them the active one")
         if variants := getattr(layer, "lora_variant", None):
             raise Unsupported(f"adapters are chosen by row, and {next(iter(variants))!r} is not plain LoRA: delete it")
+        if "modules_to_save" in layer._modules and (lacking := names - set(layer.modules_to_save)):
+            raise Unsupported(
+                f"adapters are chosen by row, and {min(lacking)!r} has other modules_to_save than the rest: "
+                "choose one for all rows with set_adapter"
+            )
 
 
 def names_in(hook: Any) -> list[str] | None:
