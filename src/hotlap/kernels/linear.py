@@ -135,11 +135,23 @@ def _gemv(
 
     tiles, up_tiles = (), ()
     for i in tl.static_range(STAGES):
-        tiles += (_load_weights(weight, first, rows, i * COLUMNS, K, ROWS, COLUMNS, FORMAT, PER_WORD, GROUP, BLOCK_ROWS),)
+        tiles += (
+            _load_weights(weight, first, rows, i * COLUMNS, K, ROWS, COLUMNS, FORMAT, PER_WORD, GROUP, BLOCK_ROWS),
+        )
         if GATED:
             up_tiles += (
                 _load_weights(
-                    W1, UP_ROW + first, UP_ROW + rows, i * COLUMNS, K, ROWS, COLUMNS, FORMAT, PER_WORD, GROUP, BLOCK_ROWS
+                    W1,
+                    UP_ROW + first,
+                    UP_ROW + rows,
+                    i * COLUMNS,
+                    K,
+                    ROWS,
+                    COLUMNS,
+                    FORMAT,
+                    PER_WORD,
+                    GROUP,
+                    BLOCK_ROWS,
                 ),
             )
     if PER_WORD:

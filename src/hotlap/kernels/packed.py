@@ -72,7 +72,7 @@ class Packed:
         *_, outputs, inputs = self.shape
         scales = self._scale_values()
         if self.block_rows > 1:
-            scales = scales.repeat_interleave(self.block_rows, -2)[..., :outputs, :]
+            scales = scales[..., torch.arange(outputs, device=scales.device) // self.block_rows, :]
         step = outputs if torch.compiler.is_compiling() else max(1, CHUNK_WEIGHTS // inputs)
         chunks = []
         for words, scale in zip(self.words.split(step, -2), scales.split(step, -2), strict=True):

@@ -48,14 +48,19 @@ _MATRIX: dict[str, list[Any]] = {
 _PACKED_VECTOR = {
     "qkv": [(8, 4, 1), (8, 2, 2), (4, 4, 1), (8, 1, 2)],
     "out": [(8, 4, 1), (8, 2, 2), (4, 4, 1), (4, 2, 2)],
-    "gate_up": [(4, 2, 2), (4, 4, 1), (8, 4, 1), (4, 1, 2)],
+    "gate_up": [(4, 4, 1), (4, 2, 2), (8, 4, 1), (4, 1, 2)],
     "down": [(8, 4, 2), (8, 2, 2), (4, 2, 4), (4, 4, 4)],
     "head": [(8, 2, 2), (8, 4, 1)],
     "router": [(1, 4, 4)],
 }
 _PACKED_WIDE = [(64, 128, 4, 4), (64, 256, 4, 3), (32, 256, 2, 4), (128, 128, 8, 4)]
 _PACKED_DEEP = [(64, 128, 4, 4, 4), (64, 256, 4, 3, 4), (128, 128, 8, 4, 8), (64, 128, 4, 4, 8)]
-_PACKED_MATRIX: dict[str, list[Any]] = _MATRIX | {"qkv": _PACKED_WIDE, "gate_up": _PACKED_WIDE, "out": _PACKED_DEEP, "down": _PACKED_DEEP}
+_PACKED_MATRIX: dict[str, list[Any]] = _MATRIX | {
+    "qkv": _PACKED_WIDE,
+    "gate_up": _PACKED_WIDE,
+    "out": _PACKED_DEEP,
+    "down": _PACKED_DEEP,
+}
 _ALIKE = {"up": "qkv", "other_up": "qkv", "other_down": "out"}  # roles that are searched apart, among the same tiles
 
 
@@ -113,7 +118,10 @@ def _packed_tiles(card: Card, batch: int, role: str, weight: Packed, dtype: torc
     for shape in _PACKED_MATRIX[role]:
         tile = Tile(*shape)
         rows = (2 if role == "gate_up" else 1) * tile.rows
-        while packed_column_bytes(weight, rows, batch_block(batch), tile.num_stages, dtype) * tile.columns > card.shared_memory:
+        while (
+            packed_column_bytes(weight, rows, batch_block(batch), tile.num_stages, dtype) * tile.columns
+            > card.shared_memory
+        ):
             tile = replace(tile, columns=tile.columns // 2)
         tiles.append(tile)
     return list(dict.fromkeys(tiles))

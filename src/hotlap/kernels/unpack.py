@@ -48,7 +48,9 @@ def load_table(W, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _load_scales(W, row, column, inside, K: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr):
+def _load_scales(
+    W, row, column, inside, K: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
+):
     """As they are stored. Nothing here waits for a load, so the next ones can start."""
     at = row // BLOCK_ROWS * ((K + GROUP - 1) // GROUP) + column // GROUP
     scales = tl.load(W[1] + at, inside, 0)
@@ -70,11 +72,22 @@ def _scale_values(W, scales, outer, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def _and_or(x, MASK: tl.constexpr, BITS: tl.constexpr):
+    """The compiler would make two instructions of it."""
+    if cuda_capability_geq(8):
+        operands = [x, tl.full((), MASK, tl.int32), tl.full((), BITS, tl.int32)]
+        y = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)
+    else:
+        y = x & MASK | BITS
+    return y
+
+
+@triton.jit
 def _code_value(words, INDEX: tl.constexpr, table, FORMAT: tl.constexpr):
     """Of each word's weight number INDEX, exactly, in float32."""
     if FORMAT == "int4":  # The code stays where it is, in the mantissa of a float in which its lowest bit counts 1.
         PLACE: tl.constexpr = INDEX % 4 * 4
-        bits = (words >> (INDEX // 4 * 16)) & (15 << PLACE) | ((150 - PLACE) << 23)
+        bits = _and_or(words >> (INDEX // 4 * 16), 15 << PLACE, (150 - PLACE) << 23)
         value = bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - PLACE) + 8)
     elif FORMAT == "nf4":
         code = words >> ((INDEX ^ 1) * 4)
@@ -94,7 +107,7 @@ def _code_value(words, INDEX: tl.constexpr, table, FORMAT: tl.constexpr):
 @triton.jit
 def _four_columns(x):
     """Of [..., 4]."""
-    even, odd = tl.split(tl.reshape(x, x.shape[:-1] + [2, 2]))
+    even, odd = tl.split(tl.reshape(x, x.shape[:-1] + [2, 2]))  # noqa: RUF005 (Triton has no star)
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
     return first, second, third, fourth
@@ -151,20 +164,41 @@ def load_lane_inputs(
 
 
 @triton.jit
+def _subnormal_product(words, INDEX: tl.constexpr, x):
+    """The code times x times 2 ** -59, with one AND and one multiply-add for each weight.
+
+    A code that is only masked is the subnormal float code * 2 ** (PLACE - 149), and x makes up for most of that.
+    """
+    SHIFT: tl.constexpr = 12 if INDEX > 4 else 0  # The last codes have to leave the exponent.
+    PLACE: tl.constexpr = 4 * INDEX - SHIFT
+    code = (words >> SHIFT) & (15 << PLACE)
+    return code.to(tl.float32, bitcast=True) * (x * 2.0 ** (90 - PLACE))[None, :]
+
+
+@triton.jit
+def _add_looked_up_product(acc, words, INDEX: tl.constexpr, table, x):
+    """For "nf4", as in `_code_value`. Apart, all shuffles would run before the first product, and spill registers."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 w; shfl.sync.idx.b32 w, $1, $2, 31, 0xffffffff; fma.rn.f32 $0, w, $3, $4; }",
+        "=r,r,r,r,r", [table, words >> ((INDEX ^ 1) * 4), x[None, :], acc], tl.float32, True, 1,
+    )  # fmt: skip
+
+
+@triton.jit
 def lane_sums(W, lanes, inputs, table, FORMAT: tl.constexpr, PER_WORD: tl.constexpr):
     """[rows, lanes]: the products of what `load_lanes` and `load_lane_inputs` gave."""
     tile, scales, outer = lanes
     words = _four_columns(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 4, 4)))
     acc = tl.zeros_like(words[0]).to(tl.float32)
     if FORMAT == "int4":
-        # A code that is only masked is the subnormal float code * 2 ** (place - 149), and the inputs make up for most
-        # of that. So a weight takes one AND and one multiply-add.
         input_sum = tl.zeros_like(inputs[0])
         for i in tl.static_range(32):
-            code = (words[i // 8] >> (i % 8 // 5 * 20)) & (15 << (i % 8 % 5 * 4))
-            acc += code.to(tl.float32, bitcast=True) * (inputs[i] * 2.0 ** (90 - i % 8 % 5 * 4))[None, :]
+            acc += _subnormal_product(words[i // 8], i % 8, inputs[i])
             input_sum += inputs[i]
         acc = acc * 2.0**59 - (8 * input_sum)[None, :]
+    elif FORMAT == "nf4" and cuda_capability_geq(8):
+        for i in tl.static_range(32):
+            acc = _add_looked_up_product(acc, words[i // 8], i % 8, table, inputs[i])
     else:
         for i in tl.static_range(4 * PER_WORD):
             acc += _code_value(words[i // PER_WORD], i % PER_WORD, table, FORMAT) * inputs[i][None, :]
@@ -176,7 +210,7 @@ def _unpack(words, scales, table, dtype: tl.constexpr, FORMAT: tl.constexpr, PER
     """[rows, words] and the `scales` of equal shares of them, as [rows, columns]."""
     SHARE: tl.constexpr = words.shape[1] // scales.shape[1]
     spread = tl.reshape(tl.broadcast_to(scales[:, :, None], (scales.shape[0], scales.shape[1], SHARE)), words.shape)
-    w = ()
+    w = ()  # type: tuple[Any, ...]
     for i in tl.static_range(PER_WORD):
         w += ((_code_value(words, i, table, FORMAT) * spread).to(dtype),)
     if PER_WORD == 4:
