@@ -4,6 +4,8 @@
 "int4" is compressed-tensors' W4A16: symmetric, eight weights to a word, with one scale for each GROUP inputs.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
@@ -15,6 +17,7 @@ GROUP = 32
 MOST_DEQUANTIZED = 2**26  # weights at once. A whole output layer would take gigabytes in float32.
 _BYTES = {"int8": (torch.int8, 127.5), "fp8": (torch.float8_e4m3fn, 448.0)}  # with what the largest weight maps to
 _INT4_LARGEST = (8.0, 6.6, 7.0, 7.3, 7.6, 8.3, 8.6, 9.0)  # the same, to be tried for each group
+_MOST_UNUSUAL = 32  # times the median column's sum of squares
 
 
 def head_format(name: str) -> str:
@@ -29,9 +32,12 @@ def fitting_format(name: str, inputs: int) -> str:
 
 def quantize(weight: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes and the scales of a matrix, with little memory on top."""
-    rows = max(1, CHUNK_WEIGHTS // weight.shape[1])
-    chunks = (chunk.float() for chunk in weight.detach().split(rows))
-    codes, scales = zip(*(_to_int4(one) if name == "int4" else _to_bytes(one, name) for one in chunks), strict=True)
+    chunks = weight.detach().split(max(1, CHUNK_WEIGHTS // weight.shape[1]))
+    if name == "int4":
+        importance = _importance(chunks)
+        codes, scales = zip(*(_to_int4(chunk.float(), importance) for chunk in chunks), strict=True)
+    else:
+        codes, scales = zip(*(_to_bytes(chunk.float(), name) for chunk in chunks), strict=True)
     return torch.cat(codes).contiguous(), torch.cat(scales).contiguous()
 
 
@@ -43,22 +49,33 @@ def _to_bytes(weight: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tens
     return codes.to(dtype), scale
 
 
-def _to_int4(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _importance(chunks: Sequence[torch.Tensor]) -> torch.Tensor:
+    """How much an error counts in each column, guessed without data.
+
+    A trained layer has small weights for its largest inputs, and large weights for the inputs that it relies on.
+    """
+    sizes = torch.stack([nn.functional.normalize(chunk.float()).square().sum(0) for chunk in chunks]).sum(0)
+    relative = (sizes / sizes.median()).nan_to_num(1.0).clamp(1 / _MOST_UNUSUAL, _MOST_UNUSUAL)
+    return relative + relative**-2
+
+
+def _to_int4(weight: torch.Tensor, importance: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     groups = weight.contiguous().unflatten(-1, (-1, GROUP))
-    scale = _int4_scale(groups).bfloat16()
+    scale = _int4_scale(groups, importance.view(-1, GROUP)).bfloat16()
     codes = (_rounded(groups, scale.float()) + 8).to(torch.uint8).flatten(-2)
     return (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32), scale[..., 0]
 
 
-def _int4_scale(groups: torch.Tensor) -> torch.Tensor:
-    """The one with the least squared error. Its sign sends the largest weight to -8, which has no positive twin."""
+def _int4_scale(groups: torch.Tensor, importance: torch.Tensor) -> torch.Tensor:
+    """The one with the least weighted error. Its sign sends the largest weight to -8, which has no positive twin."""
+    weighted = groups * importance
     peak = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
     best = torch.zeros_like(peak)
     most_explained = torch.zeros_like(peak)
     for largest in _INT4_LARGEST:
         codes = _rounded(groups, peak / -largest)
-        overlap = (codes * groups).sum(-1, keepdim=True)
-        fitted = overlap / codes.square_().sum(-1, keepdim=True).clamp(min=1)
+        overlap = (codes * weighted).sum(-1, keepdim=True)
+        fitted = overlap / codes.square_().mul_(importance).sum(-1, keepdim=True).clamp(min=1)
         best = torch.where(overlap * fitted > most_explained, fitted, best)
         most_explained = torch.maximum(most_explained, overlap * fitted)
     return best
