@@ -21,6 +21,7 @@ from hotlap.engine.kv_cache import (
 )
 from hotlap.engine.sequence import Sequence
 from hotlap.errors import Unsupported
+from hotlap.hf.checkpoints import runnable
 from hotlap.hf.compat import is_recurrent, set_states, states_of, storing_layers
 from hotlap.hf.forward import Forward
 
@@ -41,7 +42,7 @@ def cache_spec_of(model: Any) -> CacheSpec:
     cache = DynamicCache(config=model.config)
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
     with torch.no_grad():
-        Forward(model).span(ids, 0, ids[:, 0], False, cache)
+        Forward(runnable(model)).span(ids, 0, ids[:, 0], False, cache)
     stored = storing_layers(cache)
     is_known = len(_recurrent_layers(cache)) == 0 or model.config.get_text_config().model_type in HYBRIDS
     if not (is_plain(cache) and is_known and stored) or any(layer.keys is None for layer in stored):

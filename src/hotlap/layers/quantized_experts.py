@@ -1,4 +1,4 @@
-"""The experts of a mixture in the formats of `QuantizedLinear`."""
+"""The experts of a mixture in the formats of `QuantizedLinear`, or in a checkpoint's own."""
 
 import torch
 from torch import nn
@@ -6,6 +6,7 @@ from torch import nn
 from hotlap.kernels.activation import Activation
 from hotlap.kernels.experts import Experts, Stack
 from hotlap.kernels.packed import Packed
+from hotlap.layers.packed import PackedWeight
 from hotlap.layers.quantized import GROUP, fitting_format, quantize
 from hotlap.torch_compat import KeepsCodes
 
@@ -32,11 +33,19 @@ class QuantizedStack(KeepsCodes):
             self.codes.view(torch.float8_e4m3fn) if self.format == "fp8" else self.codes, self.bias, self.scale
         )
 
-    def forward(self, x: torch.Tensor, expert: int | torch.Tensor) -> torch.Tensor:
-        return through_expert(x, self.stack, expert)
+
+class PackedStack(PackedWeight):
+    def __init__(self, stack: Stack) -> None:
+        assert isinstance(stack.weight, Packed)
+        super().__init__(stack.weight)
+        self.bias = stack.bias
+
+    @property
+    def stack(self) -> Stack:
+        return Stack(self.packed, self.bias)
 
 
-def through_expert(x: torch.Tensor, stack: Stack, expert: int | torch.Tensor) -> torch.Tensor:
+def _project(x: torch.Tensor, stack: Stack, expert: int | torch.Tensor) -> torch.Tensor:
     """`expert` is that of all rows of `x`, or holds one for each."""
     if isinstance(stack.weight, Packed):
         weight = stack.weight[expert].dequantize(x.dtype)
@@ -48,13 +57,15 @@ def through_expert(x: torch.Tensor, stack: Stack, expert: int | torch.Tensor) ->
     return y if stack.bias is None else y + stack.bias[expert].to(y.dtype)
 
 
-class QuantizedExperts(nn.Module):
+class StandInExperts(nn.Module):
     """Stands in for one of transformers' Experts modules. It computes in the precision of its input."""
 
-    def __init__(self, experts: Experts, name: str) -> None:
+    def __init__(
+        self, gate_up: QuantizedStack | PackedStack, down: QuantizedStack | PackedStack, experts: Experts
+    ) -> None:
         super().__init__()
-        self.gate_up = QuantizedStack(experts.gate_up, name)
-        self.down = QuantizedStack(experts.down, name)
+        self.gate_up = gate_up
+        self.down = down
         self.activation = experts.activation
         self.interleaved = experts.interleaved
         self.eval()
@@ -75,9 +86,21 @@ class QuantizedExperts(nn.Module):
         return result
 
     def _through(self, x: torch.Tensor, expert: int | torch.Tensor) -> torch.Tensor:
-        both = self.gate_up(x, expert)
+        both = _project(x, self.gate_up.stack, expert)
         gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, dim=1)
-        return self.down(_gate(gate, up, self.activation), expert)  # type: ignore[no-any-return]
+        return _project(_gate(gate, up, self.activation), self.down.stack, expert)
+
+
+class QuantizedExperts(StandInExperts):
+    def __init__(self, experts: Experts, name: str) -> None:
+        super().__init__(QuantizedStack(experts.gate_up, name), QuantizedStack(experts.down, name), experts)
+
+
+class PackedExperts(StandInExperts):
+    """Over the same tensors as `experts`."""
+
+    def __init__(self, experts: Experts) -> None:
+        super().__init__(PackedStack(experts.gate_up), PackedStack(experts.down), experts)
 
 
 def _gate(gate: torch.Tensor, up: torch.Tensor, activation: Activation) -> torch.Tensor:

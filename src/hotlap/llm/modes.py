@@ -8,6 +8,7 @@ from torch import nn
 
 from hotlap.engine.mode import inference
 from hotlap.errors import Unsupported, describe
+from hotlap.hf.checkpoints import runnable
 from hotlap.hf.forward import Forward
 from hotlap.hf.trainers import unmarked
 from hotlap.llm.reference_run import random_prompt
@@ -31,6 +32,7 @@ def check_adapters_dropout(model: nn.Module) -> None:
 
 def training_problem(model: Any) -> str | None:
     """It runs the model in both modes, since any code may ask which one it is in."""
+    model = runnable(model)
     ids = random_prompt(model, PROMPT_TOKENS, [0])["input_ids"]
     devices = [model.device] if model.device.type == "cuda" else []
 

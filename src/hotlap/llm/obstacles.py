@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hotlap.errors import Unsupported
-from hotlap.hf import compat
+from hotlap.hf import checkpoints, compat
 from hotlap.hf.trainers import autocasts_around, is_known_hook, is_sharded
 from hotlap.tuning.attach import is_replaced
 from hotlap.tuning.hooks import has_global_hooks, user_hook
@@ -17,6 +17,7 @@ MOST_NAMED = 3  # layers with one and the same obstacle
 
 def check_model(model: Any, *, tuned: bool = False) -> None:
     """Raises `Unsupported` with every obstacle."""
+    checkpoints.runnable(model)  # What such a library leaves on the layers is no further obstacle.
     if found := [*_of_the_loop(model), *_of_the_model(model, tuned), *_of_the_layers(model)]:
         raise Unsupported("; ".join(found))
 
@@ -39,8 +40,6 @@ def _of_the_model(model: Any, tuned: bool) -> Iterator[str]:
             yield f"the model's {name} was replaced: delete that attribute"
     if autocasts_around(model) is None:
         yield "the model's forward was replaced by code that is not accelerate's or TRL's: delete that attribute"
-    if getattr(model, "hf_quantizer", None) is not None:
-        yield "the model is quantised by another library: load it without that, and pass quantize to hotlap.tune"
     if compat.has_generation_settings(model.config):
         yield "model.config holds generation settings: move them to model.generation_config"
     if has_global_hooks():
@@ -54,15 +53,15 @@ def _of_the_model(model: Any, tuned: bool) -> Iterator[str]:
 def _of_the_layers(model: Any) -> Iterator[str]:
     culprits: dict[str, list[str]] = {}
     for path, layer, _ in compat.layers_of(model):
-        for obstacle in _of_a_layer(layer, is_root=not path):
+        for obstacle in _of_a_layer(model, layer):
             culprits.setdefault(obstacle, []).append(path or "the model")
     for obstacle, paths in culprits.items():
         others = f" and {len(paths) - MOST_NAMED} more" if len(paths) > MOST_NAMED else ""
         yield f"{', '.join(paths[:MOST_NAMED])}{others} {'has' if len(paths) == 1 else 'have'} {obstacle}"
 
 
-def _of_a_layer(layer: nn.Module, is_root: bool) -> Iterator[str]:
-    if hook := user_hook(layer, unless=is_known_hook):
+def _of_a_layer(model: Any, layer: nn.Module) -> Iterator[str]:
+    if hook := user_hook(layer, unless=lambda hook: is_known_hook(hook) or checkpoints.is_librarys_hook(hook)):
         yield f"the forward hook {hook}: remove it to take the fast path"
-    if "forward" in vars(layer) and not is_root:
+    if "forward" in vars(layer) and layer is not model and not checkpoints.has_librarys_forward(model, layer):
         yield "a replaced forward, as happens with offloading: load the model onto one device, or delete that attribute"

@@ -10,7 +10,9 @@ from hotlap.engine.runner import Runners
 from hotlap.engine.sampler import Sampler
 from hotlap.engine.scheduler import Policy
 from hotlap.engine.speculation import Drafter
+from hotlap.errors import Unsupported
 from hotlap.hf.caches import cache_spec_of
+from hotlap.hf.checkpoints import check_unpacking, method_of, runnable
 from hotlap.llm.backends import Source
 from hotlap.llm.quantize import Quantized
 from hotlap.llm.reference_run import ReferenceRun, ignores_padding
@@ -21,6 +23,9 @@ CPU_POLICY = Policy(max_rows=256, max_tokens=2048)
 
 class Parts:
     def __init__(self, model: Any, cache: str, quantize: str | None, batch_sizes: Sequence[int]) -> None:
+        if quantize and method_of(model):
+            raise Unsupported("its checkpoint is quantised already")
+        check_unpacking(model)
         self.model = model
         self.cache = cache
         self.quantize = quantize
@@ -41,7 +46,7 @@ class Parts:
     def renew_sources(self, quantized: bool = True) -> None:
         """Prompts always go through the model's own weights."""
         self.quantized: Quantized | None = None
-        self.for_prefill = self.for_decode = Source(self.model, self.spec, self.may_pad, self.policy.max_rows)
+        self.for_prefill = self.for_decode = Source(runnable(self.model), self.spec, self.may_pad, self.policy.max_rows)
         if self.quantize and quantized:
             self.quantized = Quantized(self.model, self.quantize)
             self.for_prefill = Source(self.model, self.spec, self.may_pad, decode_rows=0)

@@ -21,6 +21,7 @@ from hotlap.graphs.graph import Graph
 from hotlap.graphs.record import recording
 from hotlap.hf import compat
 from hotlap.hf.adapters import using_adapters
+from hotlap.hf.checkpoints import runnable
 from hotlap.hf.experts import with_experts_by
 from hotlap.hf.forward import Forward
 from hotlap.hf.options import Prompt
@@ -60,6 +61,7 @@ def phase_of(arguments: dict[str, Any]) -> str:
 
 
 def record_graphs(model: Any, cache: str, batch_sizes: Sequence[int]) -> list[Graph]:
+    model = runnable(model)
     options = {"use_cache": cache != "no_cache", "cache_implementation": None if cache == "no_cache" else cache}
     with recording(model, phase_of) as graphs:
         for index, batch in enumerate([*batch_sizes] * (2 if len(batch_sizes) == 1 else 1)):
@@ -73,7 +75,7 @@ def record_graphs(model: Any, cache: str, batch_sizes: Sequence[int]) -> list[Gr
 
 def ignores_padding(model: Any) -> bool:
     """Whether padding on the left leaves its results as they are. One that counts positions by itself may not."""
-    forward = Forward(model)
+    forward = Forward(runnable(model))
     if forward.takes_positions:
         return not compat.reads_cache_length(model.config)
     ids = random_prompt(model, 7, [0])["input_ids"]
@@ -154,6 +156,7 @@ class ReferenceRun:
         adapters: Sequence[str] = (),
     ) -> "ReferenceRun":
         """The rows take the `adapters` in turn."""
+        model = runnable(model)
         if adapters:
             choices = tuple(row % len(adapters) for row in range(len(pads)))
             names = tuple(adapters[choice] for choice in choices)

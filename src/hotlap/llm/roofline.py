@@ -3,11 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from hotlap.engine.kv_cache import CacheSpec
+from hotlap.errors import Unsupported
 from hotlap.hf import compat
+from hotlap.hf.checkpoints import runnable
 from hotlap.hf.experts import experts_of, routed_share
+from hotlap.kernels.packed import WEIGHTS_PER_WORD
+from hotlap.layers.packed import PackedWeight
+from hotlap.layers.quantized import FORMATS
 from hotlap.tuning.bandwidth import read_bandwidth
 
 
@@ -25,8 +31,8 @@ class Weights:
     @classmethod
     def of(cls, model: Any, twin: Any = None) -> "Weights":
         """A quantised `twin` has other bytes, and the same arithmetic."""
-        head = model.get_output_embeddings().weight.numel()
-        dense, experts = (sum(weight.numel() for weight in part) for part in _dense_and_experts(model))
+        head = _num_weights(_as_stored(model).get_output_embeddings())
+        dense, experts = (sum(part.values()) for part in _dense_and_experts(model))
         stored = _dense_and_experts(model if twin is None else twin)
         dense_bytes, expert_bytes = (sum(weight.nbytes for weight in part) for part in stored)
         return cls(head, dense - head, experts, routed_share(model), dense_bytes, expert_bytes)
@@ -57,16 +63,39 @@ def fastest_step(model: Any, spec: CacheSpec, batch: int, context: int, twin: An
     return read / read_bandwidth(model.device)
 
 
-def _dense_and_experts(model: Any) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
-    """Embedding tables are only looked into, so they count only where another layer shares them."""
+def _dense_and_experts(model: Any) -> tuple[dict[torch.Tensor, int], dict[torch.Tensor, int]]:
+    """Each tensor, with the number of weights in it.
+
+    Embedding tables are only looked into, so they count only where another layer shares them.
+    """
+    model = _as_stored(model)
     has_towers = model.config.get_text_config() is not model.config
     roots = (model.get_decoder(), model.get_output_embeddings()) if has_towers else (model,)
-    read = {
-        weight
-        for root in roots
-        for module in root.modules()
-        if not isinstance(module, nn.Embedding)
-        for weight in module.parameters(recurse=False)
-    }
-    experts = read & {weight for module in experts_of(model) for weight in module.parameters()}
-    return read - experts, experts
+    layers = [layer for root in roots for layer in root.modules() if not isinstance(layer, nn.Embedding)]
+    read = {tensor: count for layer in layers for tensor, count in _counts(layer).items()}
+    routed = {weight for module in experts_of(model) for weight in module.parameters()}
+    dense = {tensor: count for tensor, count in read.items() if tensor not in routed}
+    return dense, {tensor: count for tensor, count in read.items() if tensor in routed}
+
+
+def _as_stored(model: Any) -> Any:
+    """A library may keep scales outside the parameters. Of a format that is not known, only those are counted."""
+    try:
+        return runnable(model)
+    except Unsupported:
+        return model
+
+
+def _counts(layer: Any) -> dict[torch.Tensor, int]:
+    tensors = dict(layer.named_parameters(recurse=False))
+    if isinstance(layer, PackedWeight):
+        return dict.fromkeys(tensors.values(), 0) | {layer.words: layer.packed.numel()}
+    if vars(layer).get("format") in FORMATS:
+        per_code = WEIGHTS_PER_WORD["int4"] if layer.format == "int4" else 1
+        return dict.fromkeys(tensors.values(), 0) | {layer.codes: layer.codes.numel() * per_code}
+    return {tensor: tensor.numel() for tensor in tensors.values()}
+
+
+def _num_weights(head: Any) -> int:
+    """Reading a quantised layer's `weight` would dequantise it."""
+    return head.in_features * head.out_features if hasattr(head, "in_features") else head.weight.numel()  # type: ignore[no-any-return]

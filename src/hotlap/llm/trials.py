@@ -9,6 +9,7 @@ import torch
 
 from hotlap.engine.runner import ModelRunner, Runners
 from hotlap.engine.sequence import Span
+from hotlap.hf.checkpoints import notes_on
 from hotlap.hf.compat import positions_of
 from hotlap.hf.options import Prompt
 from hotlap.llm.backends import Eager
@@ -67,7 +68,7 @@ class Trials:
     def notes(self) -> list[str]:
         worst = max(map(self._stock_error, self.expected.values()))
         note = f"the stock model is itself {worst:.1%} off its reference, so the check is a loose one"
-        return [f"In {self.model.dtype} {note}."] if worst > TRUSTED_STOCK_ERROR else []
+        return notes_on(self.model) + ([f"In {self.model.dtype} {note}."] if worst > TRUSTED_STOCK_ERROR else [])
 
     def quantization(self) -> dict[str, Any] | None:
         """How far it moves the logits of all verified steps. The reference's precision keeps rounding out of it."""

@@ -8,7 +8,7 @@ from torch import nn
 from hotlap.errors import Unsupported
 from hotlap.kernels.activation import Activation
 from hotlap.kernels.experts import Experts, Stack
-from hotlap.layers.quantized_experts import QuantizedExperts
+from hotlap.layers.quantized_experts import StandInExperts
 from hotlap.models import reader
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -28,7 +28,7 @@ def is_experts(module: Any) -> bool:
 
 
 def read_experts(module: Any) -> Experts:
-    if type(module) is QuantizedExperts:
+    if isinstance(module, StandInExperts):
         return module.experts
     if not is_experts(module):
         raise Unsupported(f"the experts were replaced by a {type(module).__name__}")

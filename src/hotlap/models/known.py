@@ -9,8 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 from hotlap.errors import Unsupported
 from hotlap.guard.reach import Reach
+from hotlap.layers.packed import PackedLinear
 from hotlap.layers.quantized import QuantizedLinear
-from hotlap.layers.quantized_experts import QuantizedExperts
+from hotlap.layers.quantized_experts import PackedExperts, QuantizedExperts
 from hotlap.models.lora import adapts_a_parameter, base_of
 
 ACTIVATIONS: dict[type, str] = {
@@ -44,7 +45,7 @@ def check_modules(model: Any) -> None:
     places = []  # of the attention and the recurrent layers, in a cache
     for path, module in modules:
         module = base_of(module)
-        if type(module) in (QuantizedLinear, QuantizedExperts):
+        if type(module) in (QuantizedLinear, QuantizedExperts, PackedLinear, PackedExperts):
             continue
         if adapts_a_parameter(module):
             raise Unsupported(f"an adapter changes the weights of {path} at each call: use merge_and_unload()")

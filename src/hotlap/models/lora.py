@@ -16,7 +16,7 @@ def _is(module: Any, home: str, *names: str) -> bool:
 
 
 def is_lora(module: Any) -> bool:
-    return _is(module, "tuners.lora.layer", "Linear", "Embedding")
+    return _is(module, "tuners.lora.layer", "Linear", "Embedding") or _is(module, "tuners.lora.bnb", "Linear4bit")
 
 
 def is_pefts(module: Any) -> bool:

@@ -13,12 +13,14 @@ from hotlap.kernels.activation import IDENTITY, Activation
 from hotlap.kernels.embed import Embedding, Rope
 from hotlap.kernels.linear import Epilogue, Projection
 from hotlap.kernels.norm import Norm
+from hotlap.kernels.packed import Packed
 from hotlap.kernels.paged import Heads
 from hotlap.layers.attention import ONLY_ROPE
 from hotlap.layers.base import Layer
 from hotlap.layers.decoder import Decoder
 from hotlap.layers.dora import Dora
 from hotlap.layers.linear import Linear
+from hotlap.layers.packed import PackedLinear
 from hotlap.layers.quantized import QuantizedLinear
 from hotlap.models import lora
 from hotlap.models.known import ACTIVATIONS, text_model
@@ -101,6 +103,8 @@ def linear(
     doras = [dora for _, dora in read if dora]
     if len({one.bias is None for one in projections}) > 1:
         raise Unsupported("only some of the projections that run together have a bias")
+    if len({one.weight.dtype for one in projections}) > 1:
+        raise Unsupported("the projections that run together are not all quantised in the same way")
     if any(one.scale is not None for one in projections):  # The kernels scale all of them or none.
         projections = [one if one.scale is not None else one._replace(scale=_ones(one)) for one in projections]
     replaced = [rows for module in modules if (rows := lora.trained_rows(module))]
@@ -144,6 +148,8 @@ def _projection(module: Any) -> tuple[Projection, Dora | None]:
     base, name = lora.base_of(module), lora.active_name(module)
     adapter = None if name is None else lora.low_rank(module, name)
     magnitude = None if name is None else lora.magnitude(module, name)
+    if type(base) is PackedLinear and magnitude is None:
+        return _packed_projection(base.packed)._replace(bias=base.bias, adapter=adapter), None
     if type(base) is QuantizedLinear and magnitude is None:
         if (packed := base.packed) is not None:
             return Projection(packed, base.bias, adapter), None
@@ -157,5 +163,13 @@ def _projection(module: Any) -> tuple[Projection, Dora | None]:
     return dora.projection(base.bias), dora
 
 
+def _packed_projection(packed: Packed) -> Projection:
+    """With one scale for each row, FP8 takes less work as plain bytes."""
+    if packed.format == "fp8" and (packed.block_rows, packed.group) == (1, packed.shape[1]):
+        return Projection(packed.words.view(torch.float8_e4m3fn), scale=packed.scales.view(-1))
+    return Projection(packed)
+
+
 def _ones(projection: Projection) -> torch.Tensor:
+    assert isinstance(projection.weight, torch.Tensor)
     return projection.weight.new_ones(len(projection.weight), dtype=torch.float32)
