@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from hotlap.errors import HotlapError
 
 if TYPE_CHECKING:
-    from hotlap.api import generate, inspect, load, report, save, tune, untune
+    from hotlap.api import from_pretrained, generate, inspect, load, report, save, tune, untune
     from hotlap.gpus.claim import claim
 
-__all__ = ["HotlapError", "claim", "generate", "inspect", "load", "report", "save", "tune", "untune"]
+__all__ = ["HotlapError", "claim", "from_pretrained", "generate", "inspect", "load", "report", "save", "tune", "untune"]
 
 # Loaded on first use, so that the commands that need no torch never import it.
 _HOMES = dict.fromkeys(__all__, "hotlap.api") | {"claim": "hotlap.gpus.claim"}

@@ -1,4 +1,4 @@
-"""`tune`, `generate`, `report`, `untune`, `inspect`, `save` and `load`."""
+"""`tune`, `generate`, `report`, `untune`, `inspect`, `save`, `load` and `from_pretrained`."""
 
 import contextlib
 import logging
@@ -132,6 +132,18 @@ def generate(
         raise HotlapError(f"this {type(model).__name__} is not tuned: call hotlap.tune on it first")
     target = model if hasattr(model, "generate") else model.model
     return batching.generate(target, tuned, requests, tokenizer, progress, options)
+
+
+def from_pretrained(name: str | os.PathLike[str], **options: Any) -> Any:
+    """`AutoModelForCausalLM.from_pretrained`, except that a quantised checkpoint's weights stay packed for `tune`.
+
+    transformers unpacks or rearranges those of MXFP4, of GPTQ, of compressed-tensors and, without FP8 units, of FP8.
+    """
+    from transformers import AutoModelForCausalLM
+
+    from hotlap.hf.checkpoints import loading
+
+    return loading.from_pretrained(AutoModelForCausalLM, name, **options)
 
 
 def report(target: Any) -> Report:
