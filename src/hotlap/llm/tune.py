@@ -13,6 +13,7 @@ from transformers import GenerationMixin
 from hotlap.engine.mode import inference
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.graphs.graph import Graph
+from hotlap.hf.checkpoints import runs_in_its_library
 from hotlap.hf.trainers import unmarked
 from hotlap.llm import tuning_cache
 from hotlap.llm.backends import Eager, LanguageBackend, Source, step_backends
@@ -69,7 +70,11 @@ def tune_language_model(
         with checked_for_tuning(model, quantize, keep_original) as twins_format:
             with _stock_must_work():
                 parts = Parts(model, cache, twins_format, batch_sizes or BATCH_SIZES)
+            if needs_fused := strategy.backend is None and runs_in_its_library(model):
+                candidates = [one for one in candidates if one.name in ("eager", "fused")]
             plan = _warmed_up(parts, findings, batch_sizes, candidates, strategy)
+            if needs_fused and plan.backends[1].name != "fused":
+                raise Unsupported("only fused gains on a quantised checkpoint's own code, and it did not win")
     except Unsupported as reason:
         if strategy.backend is not None:
             raise HotlapError(f"backend {strategy.backend!r} cannot run this model: {reason}") from None
