@@ -149,6 +149,8 @@ class Guard:
     def _note_weight(self, tensor: torch.Tensor) -> Any:
         if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_meta:
             self.has_odd_weights = True
+            if type(tensor).__name__ == "Params4bit":  # bitsandbytes quantises a weight anew by replacing its data.
+                self.weights.append(tensor)
             return _Same(tensor)
         self.weights.append(tensor)
         return Weight(tensor.dtype, tensor.device, tensor.shape, tensor.stride())

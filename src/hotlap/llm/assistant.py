@@ -17,6 +17,7 @@ from hotlap.engine.sequence import Sequence
 from hotlap.errors import Unsupported, describe
 from hotlap.hf import compat
 from hotlap.hf.caches import cache_spec_of
+from hotlap.hf.checkpoints import runnable
 from hotlap.hf.trainers import unmarked
 from hotlap.llm.backends import Eager, Fused, Source
 from hotlap.llm.changes import changes, guard_of
@@ -52,7 +53,7 @@ class Assistant:
 
     def _build(self, policy: Policy, wants_fused: bool) -> DraftModel:
         model = self.model
-        source = Source(model, cache_spec_of(model), may_pad=True, decode_rows=1)  # A lone row is never padded.
+        source = Source(runnable(model), cache_spec_of(model), may_pad=True, decode_rows=1)  # One row is never padded.
         runner = self._runner(source, wants_fused and not source.spec.recurrent)  # No kernels for what cannot draft.
         executor = Executor(source.spec)
         executor.report_to(self.notes)
