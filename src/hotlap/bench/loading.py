@@ -1,6 +1,7 @@
 """Loads the model that a command names, and refuses early what could not work."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import logging
@@ -154,7 +155,12 @@ def load_model(
         model = random_model(config, dtype, device if originals_fit else torch.device("cpu"), auto_class)
     else:
         with _explained(base or spec.model_id):
-            model = auto_class.from_pretrained(_location(base or spec.model_id), config=config, dtype=dtype)
+            load = auto_class.from_pretrained
+            if not form.is_stock and _stays_packed(config, device):
+                from hotlap.hf.checkpoints.loading import from_pretrained
+
+                load = functools.partial(from_pretrained, auto_class)
+            model = load(_location(base or spec.model_id), config=config, dtype=dtype)
     bare = model
     if base is not None:
         _inject_adapter(model, spec.model_id, base)
@@ -172,6 +178,19 @@ def load_model(
         raise HotlapError(f'"{spec.model_id}" cannot be quantised ({describe(error)}): leave --quantize out') from None
     release_memory()  # The commands go on to freeze the collector.
     return model.to(device)
+
+
+def _stays_packed(config: Any, device: torch.device) -> bool:
+    """Only `fused` is fast on packed weights."""
+    if not (getattr(config, "quantization_config", None) and _has_fused(device)):
+        return False
+    from hotlap.models.registry import FAMILIES
+
+    return config.get_text_config().model_type in FAMILIES
+
+
+def _has_fused(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("triton") is not None
 
 
 def load_tokenizer(spec: ModelSpec, config: Any = None) -> Any:

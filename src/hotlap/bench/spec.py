@@ -67,6 +67,7 @@ class Form:
     quantize: str | None = None
     keep_original: bool = True
     takes_images: bool = False  # Of some checkpoints, transformers otherwise loads only the text model.
+    is_stock: bool = False  # Otherwise a quantised checkpoint stays packed, where `fused` can read it.
 
     @property
     def replaces_weights(self) -> bool:
@@ -103,7 +104,8 @@ class Scenario:
 
     @property
     def form(self) -> Form:
-        return Form(self.quantize, self.keep_original or not self.quantize, self.image is not None)
+        keep_original = self.keep_original or not self.quantize
+        return Form(self.quantize, keep_original, self.image is not None, is_stock=self.name == "vanilla")
 
     def of_kind(self, kind: Kind) -> "Scenario":
         return replace(self, name=kind.scenario, cache=kind.cache, quantize=kind.quantize)

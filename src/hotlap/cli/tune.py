@@ -77,6 +77,7 @@ def tune(
         from hotlap import api
         from hotlap.bench.answers import Question, side_by_side
         from hotlap.bench.loading import load_model, load_tokenizer, saved_form
+        from hotlap.hf.checkpoints import is_kept_packed
         from hotlap.tuning.saved import Archive
         from hotlap.tuning.tables import report_tables
         from hotlap.tuning.verdict import verdict
@@ -108,7 +109,7 @@ def tune(
         options.show(side_by_side(original, tuned, form))
         print()
         options.show(verdict(found, turns))
-        if form.replaces_weights:
+        if form.replaces_weights or is_kept_packed(model):
             print(f"  {SLOW_STOCK}")
 
 
