@@ -3,6 +3,7 @@
 python -m tests.kernels.compile_for_card CAPABILITY PROCESSORS SHARED_MEMORY SHAPE:BATCH:DTYPE[:FORMAT]... [others]
 
 A shape is a folder in benchmarks/, or "tiny-" and a name in tests/models.py.
+A format is one of `quantize`, or "packed-" and a name in tests/kernels/packings.py.
 """
 
 import json
@@ -14,21 +15,28 @@ from triton.backends.compiler import GPUTarget
 
 from hotlap.engine.batch import InputBuffers
 from hotlap.engine.kv_cache import CacheSpec, KVCache, Paged, Recurrent
+from hotlap.kernels.experts import Experts, Stack
 from hotlap.kernels.gather import append_and_gather
 from hotlap.kernels.low_rank import LowRank
 from hotlap.kernels.mixed_low_rank import MixedLowRank, mixed_low_rank
 from hotlap.kernels.norm import Norm, normalize_qk
 from hotlap.kernels.sampling import sample
 from hotlap.kernels.settings import Card
+from hotlap.kernels.unpack import unpack_rows
 from hotlap.layers.attention import Attention
 from hotlap.layers.base import pieces_of
 from hotlap.layers.decoder import DRAFTS, FusedRunner, decode_shape
 from hotlap.layers.delta_net import DeltaNet
+from hotlap.layers.packed import PackedLinear
+from hotlap.layers.quantized_experts import PackedExperts
 from hotlap.llm.quantize import Quantized
+from hotlap.models.experts import is_experts, read_experts
 from hotlap.models.registry import read_model
+from tests.kernels.packings import random_packed
 from tests.models import tiny, two_layers
 
 META = torch.device("meta")
+META_ROWS = torch.empty(128, 4096, device=META)
 
 
 class AbsentCard:
@@ -38,16 +46,34 @@ class AbsentCard:
         self.get_current_stream = lambda device: 0
 
 
+def pack(model, name):
+    """A mixture's experts, or else the layers' projections."""
+    experts = [path for path, layer in model.named_modules() if is_experts(layer)]
+    for path in experts:
+        dense = read_experts(model.get_submodule(path))
+        stacks = [Stack(random_packed(name, *one.weight.shape, device=META), one.bias) for one in dense[:2]]
+        model.set_submodule(path, PackedExperts(Experts(*stacks, *dense[2:])))
+    for path, layer in list(model.model.named_modules()):
+        if type(layer) is torch.nn.Linear and not experts:
+            packed = random_packed(name, *layer.weight.shape, device=META)
+            model.model.set_submodule(path, PackedLinear(packed, layer.bias, model.dtype))
+
+
 @torch.no_grad()
 def compile_step(card, shape, batch, dtype, quantize=None):
     model = tiny(shape[5:], dtype) if shape.startswith("tiny-") else two_layers(shape, dtype, "meta")
-    decoder = read_model(Quantized(model, quantize).twin if quantize else model)
+    if is_packed := bool(quantize and quantize.startswith("packed-")):
+        pack(model, quantize.removeprefix("packed-"))
+    decoder = read_model(Quantized(model, quantize).twin if quantize and not is_packed else model)
     heads = {one.layer: one.heads for one in pieces_of(decoder) if isinstance(one, Attention)}.values()
     paged = tuple(Paged(*(one.kv_heads, one.head_dim) * 2) for one in heads)
     recurrent = tuple(Recurrent(0, *one.heads.shapes) for one in pieces_of(decoder) if isinstance(one, DeltaNet))
     cache = KVCache(CacheSpec(paged, dtype, model.device, recurrent))
     runner = FusedRunner(decoder, card)
     shapes = [decode_shape(batch), *[DRAFTS] * (batch == 1), *runner.prefill_buckets()[-1:] * (not quantize)]
+    if is_packed:
+        shapes = [decode_shape(batch)]
+        unpack_rows(random_packed(quantize.removeprefix("packed-"), 256, 4096, device=META), 0, META_ROWS.to(dtype))
     for one in shapes:
         runner.logits(runner(InputBuffers(cache.num_groups, model.device).load([], one), cache)[:batch])
 
@@ -84,4 +110,5 @@ if __name__ == "__main__":
             kernels = compiled_by(compile_step, card, shape, int(batch), getattr(torch, dtype), *quantize)
         for kernel in kernels:
             facts = {"shared": kernel.metadata.shared, "pdl": "griddepcontrol" in kernel.asm["ptx"]}
+            facts["flushes"] = "fma.rn.ftz" in kernel.asm["ptx"]
             print(json.dumps({"job": job, "name": kernel.name, **facts}))

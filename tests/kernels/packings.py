@@ -14,12 +14,13 @@ PACKINGS = {
     "mxfp4": ("mxfp4", 32, 1),
     "fp8": ("fp8", 128, 16),
 }
+CHECKPOINTS = PACKINGS | {"fp8-blocks": ("fp8", 128, 128)}
 TYPICAL_CODE = {"int4": 4, "nf4": 1, "mxfp4": 3, "fp8": 100}
 
 
 def random_packed(name, *shape, device=DEVICE):
     """Its results are near unit size."""
-    kind, group, block_rows = PACKINGS[name]
+    kind, group, block_rows = CHECKPOINTS[name]
     *stack, outputs, inputs = shape
     with torch.device(device):
         raw = torch.randint(256, (*stack, outputs, inputs * 4 // WEIGHTS_PER_WORD[kind]), dtype=torch.uint8)

@@ -15,8 +15,22 @@ JOBS = [
     *LARGEST, "phi-3-mini:1:bfloat16", "phi-3-mini:8:bfloat16", "llama-3.1-8b:1:float16", "qwen3-0.6b:32:float32",
     "qwen3-0.6b:1:float32:int8", "gpt-oss-20b:256:bfloat16", "gpt2:1:bfloat16",
 ]  # fmt: skip
+PACKED = [
+    "llama-3.1-8b:1:bfloat16:packed-int4", "llama-3.1-8b:1:bfloat16:packed-nf4-nested",
+    "llama-3.1-8b:64:bfloat16:packed-fp8-blocks", "gpt-oss-20b:1:bfloat16:packed-mxfp4",
+]  # fmt: skip
 # Between them they have every option of the kernels that the real shapes lack.
 FEATURES = [f"tiny-{name}:1:float16" for name in ("gemma2", "gemma4-shared", "glm", "gpt_neox", "ministral3", "olmo2")]
+
+
+def compiled(capability, processors, shared_memory, jobs):
+    card = map(str, (capability, processors, shared_memory))
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.compile_for_card", *card, *jobs],
+        env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=Path(__file__).parents[2], capture_output=True, text=True,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 @pytest.mark.slow
@@ -31,13 +45,7 @@ FEATURES = [f"tiny-{name}:1:float16" for name in ("gemma2", "gemma4-shared", "gl
     ],
 )
 def test_the_step_compiles_within_the_cards_shared_memory(capability, processors, shared_memory, jobs):
-    card = map(str, (capability, processors, shared_memory))
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_for_card", *card, *jobs],
-        env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=Path(__file__).parents[2], capture_output=True, text=True,
-    )  # fmt: skip
-    assert done.returncode == 0, done.stderr
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    kernels = compiled(capability, processors, shared_memory, jobs)
     alone = {"_embed", "_activate", "_sum_chunks", "_choose", "_gather"}
     overlapping = {
         "_gemv", "_gemm", "_norm", "_norm_qk", "_decode_attention", "_store_varlen", "_varlen_attention",
@@ -47,3 +55,12 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
     assert {kernel["pdl"] for kernel in kernels if kernel["name"] not in alone} == {capability >= 90}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [(80, 108, 163 * 1024), (90, 132, 227 * 1024)], ids=["sm_80", "sm_90"])
+def test_packed_weights_compile_within_the_cards_shared_memory(card):
+    kernels = compiled(*card, PACKED)
+    assert {"_gemv", "_gemm", "_expert_gemm", "_unpack_rows"} <= {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["shared"] > card[2]] == []
+    assert not any(kernel["flushes"] for kernel in kernels if kernel["name"] == "_gemv")  # int4 multiplies subnormals.
