@@ -44,7 +44,7 @@ class Batch:
     shape: Shape
     spans: list[Span]  # the same on the host, in the same order; of no use to code that is replayed
     input_ids: torch.Tensor  # [tokens]
-    positions: torch.Tensor  # [tokens]
+    positions: torch.Tensor  # [tokens], with their sequences' `rope_offset`
     rope_lens: torch.Tensor  # [tokens]
     query_start: torch.Tensor  # [sequences + 1]
     seq_lens: torch.Tensor  # [sequences], the new tokens included
@@ -126,6 +126,10 @@ def has_embeds(span: Span) -> bool:
     return span.sequence.embeds is not None and span.start < span.sequence.prompt_len
 
 
+def has_own_prefill(span: Span) -> bool:
+    return span.sequence.own_prefill is not None and span.start < span.sequence.prompt_len
+
+
 def to_device(values: object, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A plain copy would make the host wait for all the work that the device has ahead of it."""
     on_host = torch.tensor(values, dtype=dtype, device="cpu")
@@ -137,12 +141,12 @@ def _per_token(spans: list[Span]) -> tuple[np.ndarray, "array[int]", "array[int]
     for sequence, start, end, _, rope_len, drafts in spans:
         if end - start == 1:
             ids.append(sequence.tokens[start])
-            positions.append(start)
+            positions.append(start + sequence.rope_offset)
             rope_lens.append(rope_len)
         else:
             ids.extend(sequence.tokens[start : end - len(drafts)])
             ids.extend(drafts)
-            positions.extend(range(start, end))
+            positions.extend(range(start + sequence.rope_offset, end + sequence.rope_offset))
             rope_lens.extend(array("i", [rope_len]) * (end - start))
     return np.frombuffer(ids, np.int32), positions, rope_lens
 

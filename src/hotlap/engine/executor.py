@@ -3,12 +3,13 @@
 import functools
 import logging
 from collections.abc import Iterable
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 import torch
 
 from hotlap.backends.capture import Captured, capture
-from hotlap.engine.batch import InputBuffers, Shape, has_embeds
+from hotlap.engine.batch import InputBuffers, Shape, has_embeds, has_own_prefill
 from hotlap.engine.kv_cache import KEPT_BYTES, CacheSpec, KVCache
 from hotlap.engine.mode import without_autocast
 from hotlap.engine.runner import ModelRunner
@@ -43,6 +44,8 @@ class Executor:
 
     def run(self, runner: ModelRunner, spans: list[Span]) -> torch.Tensor | None:
         """The logits that `spans` ask for, in their order, if any. The runner's next run may overwrite them."""
+        if any(map(has_own_prefill, spans)):
+            return self._run_apart(runner, spans)
         shape = Shape.of(spans)
         bucket = None
         if can_capture(self.cache.spec) and not has_embeds(spans[0]):
@@ -68,6 +71,20 @@ class Executor:
             self.cache.release()
         if self.cache.spec.device.type == "cuda":
             torch.cuda.current_stream(self.cache.spec.device).synchronize()  # The next call may be on another stream.
+
+    def _run_apart(self, runner: ModelRunner, spans: list[Span]) -> torch.Tensor | None:
+        """A prompt with a prefill of its own is computed whole at its last chunk, by when it has its pages."""
+        others = [span for span in spans if not has_own_prefill(span)]
+        logits = self.run(runner, others) if others else None
+        of_others = iter(() if logits is None else logits.float().split([span.num_logits for span in others]))
+        found: list[torch.Tensor] = []
+        for span in spans:
+            sequence = span.sequence
+            if not has_own_prefill(span):
+                found += islice(of_others, 1)
+            elif sequence.own_prefill and span.end == sequence.prompt_len:
+                found.append(sequence.own_prefill(sequence, self.cache)[: span.num_logits])
+        return torch.cat(found) if any(span.num_logits for span in spans) else None
 
     def _graph(self, runner: ModelRunner, bucket: Shape) -> Captured | None:
         graphs = self.graphs.setdefault(runner, {})

@@ -195,7 +195,7 @@ class Scheduler:
         if start == length - 1:
             return Span(sequence, start, length, 1, sequence.rope_len)
         end = min(length, start + step.tokens_left)
-        if self.cut_after_prompt and start < sequence.prompt_len:
+        if (self.cut_after_prompt or sequence.own_prefill) and start < sequence.prompt_len:
             end = min(end, sequence.prompt_len)
         return Span(sequence, start, end, int(end == length), sequence.rope_len)
 

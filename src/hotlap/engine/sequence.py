@@ -1,9 +1,9 @@
 """One text that is being generated, and the part of it that a step computes."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,9 @@ class Sequence:
     num_masked: int = 0  # of its first tokens, which are padding. Only the model's own forward is given such a one.
     adapter: int = 0  # Only a runner that mixes adapters reads it.
     embeds: torch.Tensor | None = None  # [prompt_len, size], in place of the prompt's tokens
+    # In place of a runner, it fills the prompt's pages in the `KVCache` and returns the logits [1, vocabulary].
+    own_prefill: "Callable[[Sequence, Any], torch.Tensor] | None" = None
+    rope_offset: int = 0  # from a generated token's place to its position
     shares_prefix: bool = True  # whether its tokens alone decide its keys and values
     keeps_cache: bool = False  # Its pages are all kept until the call ends, because the caller wants their content.
     num_computed: int = 0
