@@ -15,7 +15,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Weights are [experts, outputs, inputs], with the gate's half first, and there are no biases.
 PLAIN = (
     "Gemma4TextExperts", "MixtralExperts", "OlmoeExperts", "Qwen2MoeExperts", "Qwen3MoeExperts", "Qwen3NextExperts",
-    "Qwen3_5MoeExperts",
+    "Qwen3_5MoeExperts", "Qwen3VLMoeTextExperts",
 )  # fmt: skip
 # Weights are [experts, inputs, outputs], with gate and up alternating, and there are biases and a clamp.
 INTERLEAVED = ("GptOssExperts",)

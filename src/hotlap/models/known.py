@@ -27,7 +27,8 @@ _COMMON = {nn.Linear, Conv1D, nn.Conv1d, nn.Embedding, nn.LayerNorm, nn.Dropout,
 
 def text_model(model: Any) -> Any:
     """The stack of layers. In a model that also takes images, it is all that text goes through."""
-    return getattr(model.base_model, "language_model", model.base_model)
+    base = model.base_model
+    return getattr(base, "language_model", getattr(base, "text_model", base))
 
 
 def check_modules(model: Any) -> None:

@@ -28,6 +28,7 @@ from hotlap.models import (
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_vl,
     smollm3,
 )
 from hotlap.models.known import check_modules
@@ -61,8 +62,28 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "qwen3_next": qwen3_5.read,
     "smollm3": smollm3.read,
 }
+# Text models that exist only inside one that also takes images.
+INNER_FAMILIES: dict[str, Callable[[Any], Decoder]] = {
+    "qwen2_vl_text": qwen2.read,
+    "qwen2_5_vl_text": qwen2.read,
+    "qwen3_vl_text": qwen3_vl.read,
+    "qwen3_vl_moe_text": qwen3_vl.read,
+}
 # Models that also take images, and the text models that they may hold.
-WITH_IMAGES = {"gemma3": ("gemma3_text",), "gemma4": ("gemma4_text",), "mistral3": ("mistral", "ministral3")}
+WITH_IMAGES = {
+    "gemma3": ("gemma3_text",),
+    "gemma4": ("gemma4_text",),
+    "idefics3": ("llama",),
+    "llava": ("llama", "mistral", "qwen2", "qwen3"),
+    "mistral3": ("mistral", "ministral3"),
+    "qwen2_vl": ("qwen2_vl_text",),
+    "qwen2_5_vl": ("qwen2_5_vl_text",),
+    "qwen3_5": ("qwen3_5_text",),
+    "qwen3_5_moe": ("qwen3_5_moe_text",),
+    "qwen3_vl": ("qwen3_vl_text",),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text",),
+    "smolvlm": ("llama",),
+}
 
 
 def read_model(model: Any) -> Decoder:
@@ -70,4 +91,4 @@ def read_model(model: Any) -> Decoder:
     if kind not in FAMILIES and text_kind not in WITH_IMAGES.get(kind, ()):
         raise Unsupported(f"it does not know the model type {kind}")
     check_modules(model)
-    return FAMILIES[text_kind](model)
+    return (FAMILIES | INNER_FAMILIES)[text_kind](model)
