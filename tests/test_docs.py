@@ -24,7 +24,8 @@ PYTHON = [
     pytest.param(code, id=f"{name}-{index}", marks=[pytest.mark.hub] * ("from_pretrained" in code))
     for name, text in PAGES.items()
     for index, code in enumerate(blocks(text, "python"))
-    if '"cuda' not in code and name != "training.md"  # tests/training/test_recipes.py runs that page.
+    # tests/training/test_recipes.py and tests/llm/test_images.py run these pages.
+    if '"cuda' not in code and name not in ("training.md", "images.md")
 ]
 SHELL = [
     line for text in PAGES.values() for code in blocks(text, "sh") for line in code.replace("\\\n", "").split("\n")

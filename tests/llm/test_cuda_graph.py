@@ -19,6 +19,7 @@ from hotlap.tuning.timing import Timing
 from tests.llm.mixtures import SHAPES as MIXTURES
 from tests.llm.mixtures import mixture
 from tests.models import DEVICE, calls, candidates, logits_of, prompts, tiny, winners
+from tests.vision_models import processed, tiny_vlm
 
 aten = torch.ops.aten
 DENSE = ["llama", "gpt2", "opt", "gemma2", "gemma3", "gemma4-shared", "gpt_neox", "cohere", "starcoder2", "phi", "olmo"]
@@ -87,6 +88,15 @@ def test_replayed_steps_give_the_stock_logits(captures, name):
     for lengths in ([5], [19, 2, 7], [3] * 9):
         assert_same_logits(model, stock, *lengths)
     assert candidates(model)["cuda_graph"]["cuda_graph"] and calls(model) == (3, 0)
+    assert "without a CUDA graph" not in str(hotlap.report(model))
+
+
+def test_replayed_steps_take_each_rows_offset_after_images(captures):
+    stock = tiny_vlm("qwen3_vl")
+    model = hotlap.tune(copy.deepcopy(stock), strategy="cuda_graph")
+    batch = processed(model, [2, "image", "image", 3], [5], ["image", 9])
+    torch.testing.assert_close(logits_of(model, 4, **batch), logits_of(stock, 4, **batch), rtol=2e-4, atol=2e-4)
+    assert candidates(model)["cuda_graph"]["cuda_graph"] and calls(model) == (1, 0)
     assert "without a CUDA graph" not in str(hotlap.report(model))
 
 

@@ -1,7 +1,7 @@
 """Takes a model in as it is now, and tells later whether and where it has changed."""
 
 import operator
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from hotlap.guard.origin import is_users
 from hotlap.guard.reach import Reach
 from hotlap.torch_compat import GLOBAL_HOOKS, convolution_precision, dict_version, hooks_of, matmul_precision
 
+# transformers' Qwen models with images set this attribute in every call.
+REWRITTEN = "rope_deltas"
 LARGEST_ARRAY = 2**16  # bytes of a NumPy array whose values are watched
 
 
@@ -107,7 +109,11 @@ class Guard:
     def _add_layers(self, module: nn.Module, prefix: str) -> None:
         for path, layer in module.named_modules(prefix=prefix):
             self.layers[path] = layer
-            self._dicts += (vars(layer), layer._parameters, layer._buffers, layer._modules, *hooks_of(layer))
+            self._dicts += (layer._parameters, layer._buffers, layer._modules, *hooks_of(layer))
+            if REWRITTEN in vars(layer) and self._ignores(layer, REWRITTEN):
+                self._collections.append(_AllBut(vars(layer), REWRITTEN))
+            else:
+                self._dicts.append(vars(layer))
             self.settings[path or "the module"] = Layer(type(layer), tuple(layer._modules))
             if prefix:
                 self.settings[f"{path}.training"] = layer.training
@@ -182,6 +188,17 @@ class Guard:
             self._collections.append(config)
         for name, value in config.settings().items():
             self.settings[f"{label}.{name}"] = self._note(f"{label}.{name}", value, is_read and name in self.code.names)
+
+
+class _AllBut:
+    """The keys and values of a dict whose version says nothing, because one of its entries keeps changing."""
+
+    def __init__(self, entries: dict[str, Any], left_out: str) -> None:
+        self.entries = entries
+        self.left_out = left_out
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(entry for entry in self.entries.items() if entry[0] != self.left_out)
 
 
 class _Same:

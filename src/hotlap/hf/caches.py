@@ -1,5 +1,6 @@
 """transformers' caches: what they say about a model, and copies between a caller's cache and the pages."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -64,10 +65,11 @@ def cache_spec_of(model: Any) -> CacheSpec:
 def copy_in(past: Any, cache: KVCache, rows: list[Sequence], pads: tuple[int, ...]) -> None:
     end = int(past.get_seq_length())
     slots = _slots(cache, rows, pads, 0, end, TRASH_SLOT)
+    places_in = functools.cache(lambda group, heads: pool_rows(slots[group], heads))
     for index, layer in enumerate(storing_layers(past)):
         dropped = end - layer.keys.shape[2]  # by a sliding layer. They get zeros, because a mask does not hide a NaN.
         for pool, entries in ((cache.keys[index], layer.keys), (cache.values[index], layer.values)):
-            places = pool_rows(slots[cache.group_of[index]], entries.shape[1])
+            places = places_in(cache.group_of[index], entries.shape[1])
             pool[places] = torch.nn.functional.pad(entries.to(pool), (0, 0, dropped, 0))
     if cache.states:
         pages = _state_pages(cache, rows, pads, end)

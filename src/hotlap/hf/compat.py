@@ -152,6 +152,20 @@ def logits_processors(model: Any, config: GenerationConfig, ids: torch.Tensor) -
     return model._get_logits_processor(config, ids.shape[1], ids, device=ids.device, model_kwargs={})
 
 
+def prefill(model: Any, ids: torch.Tensor, config: GenerationConfig, prepared: dict[str, Any]) -> torch.Tensor:
+    """The first step of stock's loop. It fills the cache in `prepared`, and returns the last token's logits."""
+    return model._prefill(ids, config, prepared).logits[:, -1]  # type: ignore[no-any-return]
+
+
+def decode(model: Any, ids: torch.Tensor, tokens: torch.Tensor, prepared: dict[str, Any]) -> Iterator[torch.Tensor]:
+    """The logits of the later steps of stock's loop, if it draws these `tokens` [batch, steps]."""
+    for column in tokens.split(1, 1):
+        ids = torch.cat([ids, column], 1)
+        prepared = model._update_model_kwargs_for_generation({}, prepared)
+        inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **prepared)
+        yield model(**inputs, return_dict=True).logits[:, -1]
+
+
 def batching_processors(model: Any, config: GenerationConfig) -> Any:
     """Those that `generate_batch` builds, before it drops some."""
     with warnings.catch_warnings(action="ignore"):  # of a prompt that it was not given

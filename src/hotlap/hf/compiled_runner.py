@@ -30,7 +30,8 @@ class CompiledRunner(ReplayedRunner):
         torch._dynamo.mark_dynamic(rows.columns, 0)
         for tensor, axis in ((inputs, 0), (query_lens, 0), (seq_lens, 0), (table_starts, 1)):
             torch._dynamo.maybe_mark_dynamic(tensor, axis)
-        if rows.num_masked is not None:
-            torch._dynamo.maybe_mark_dynamic(rows.num_masked, 0)
+        for optional in (rows.num_masked, rows.rope_offsets):
+            if optional is not None:
+                torch._dynamo.maybe_mark_dynamic(optional, 0)
         layers = self.layers_of(cache)
         return self.compiled(Rows(inputs, query_lens, seq_lens, table_starts, *rows[4:]), layers)  # type: ignore[no-any-return]

@@ -12,6 +12,7 @@ from hotlap.engine.kv_cache import CacheSpec, KVCache
 from hotlap.engine.runner import ModelRunner
 from hotlap.engine.sequence import Span
 from hotlap.hf import compat
+from hotlap.hf.images import THREE_AXES
 from hotlap.hf.paged_forward import PagedForward, Rows
 
 MOST_CELLS = 2**17  # rows times columns, which bounds the copy of one layer's keys and values
@@ -28,6 +29,7 @@ class ForwardRunner(ModelRunner):
         self.is_recurrent = bool(spec.recurrent)
         if self.is_recurrent:
             self.checks_drafts = False  # A state cannot take a wrong draft back.
+        self.has_rope_offsets = model.config.model_type in THREE_AXES
         self.rope_switch = compat.long_rope_switch(model.config) or math.inf
 
     def __call__(self, batch: Batch, cache: KVCache) -> torch.Tensor:
@@ -80,6 +82,7 @@ class ForwardRunner(ModelRunner):
             block_tables=batch.block_tables,
             columns=columns,
             num_masked=None if self.may_pad else to_device(num_masked, torch.long, device),
+            rope_offsets=batch.positions[ends - 1] + 1 - batch.seq_lens[chosen] if self.has_rope_offsets else None,
         )
         keep = max(1, *(span.num_logits for span in spans))
         padded = any(num_masked) or any(span.end < num_columns for span in spans)

@@ -14,6 +14,16 @@ from hotlap.errors import HotlapError, Unsupported
 from hotlap.hf import compat
 from hotlap.hf.caches import is_plain
 from hotlap.hf.drafts import screen_drafts
+from hotlap.hf.images import (
+    IMAGE_INPUTS,
+    PIXELS,
+    Prefilled,
+    hand_over,
+    has_images,
+    may_pass_table,
+    next_positions,
+    takes_images,
+)
 
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
 _OWN_ARGUMENTS = ("inputs", "generation_config", "streamer", "tokenizer", "assistant_model", *CALLBACKS)
@@ -36,6 +46,7 @@ class Prompt:
     past: Any = None  # a caller's cache
     masked: tuple[int, ...] = ()  # per row, padding that is computed all the same
     adapters: tuple[int, ...] = ()  # per row, if they are mixed
+    own_prefill: Callable[[], Prefilled] | None = None  # the model's own code, for all that precedes the new tokens
 
     @property
     def start(self) -> int:
@@ -65,6 +76,8 @@ class Prompt:
             if not has_ids:
                 row.embeds = nn.functional.pad(self.inputs[index], (0, 0, start, 0))[pad:]
             rows.append(row)
+        if self.own_prefill:
+            hand_over(rows, self.pads, self.own_prefill)
         return rows
 
 
@@ -80,7 +93,7 @@ def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[...
     elif mode not in ("greedy_search", "sample"):
         raise Unsupported(f"the call asks for {mode.replace('_', ' ')}")
     asked = [name for name in _STOCK_ONLY if getattr(config, name, None)]
-    asked += [name for name, value in others.items() if value is not None and name not in _MODEL_ARGUMENTS]
+    asked += _other_inputs(defaults.model, others)
     if config.cache_implementation not in (None, "dynamic", "static"):
         asked.append(f"cache_implementation={config.cache_implementation!r}")
     if asked:
@@ -99,6 +112,15 @@ def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[...
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
         forwarded["stop_strings"] = None
     return functools.partial(type(defaults.model).generate, defaults.model, **forwarded)
+
+
+def _other_inputs(model: Any, inputs: dict[str, Any]) -> list[str]:
+    names = [name for name, value in inputs.items() if value is not None and name not in _MODEL_ARGUMENTS]
+    if takes_images(model):
+        return [name for name in names if name not in IMAGE_INPUTS]
+    if set(names) & set(PIXELS):
+        raise Unsupported(f"images are not served for the model type {model.config.model_type}")
+    return names
 
 
 def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], given_mask: Any, max_length: int) -> Prompt:
@@ -124,6 +146,13 @@ def read_prompt(model: Any, ids: torch.Tensor, prepared: dict[str, Any], given_m
     return Prompt(inputs, pads, max_length - ids.shape[1], past if held else None)
 
 
+def follows_images(prompt: Prompt, arguments: dict[str, Any], prepared: dict[str, Any]) -> bool:
+    """Whether it has images, or those of an earlier turn have moved its positions."""
+    if has_images(arguments):
+        return True
+    return bool(prompt.start) and next_positions(prepared) not in (None, [prompt.end - pad for pad in prompt.pads])
+
+
 def _left_padding(mask: torch.Tensor) -> tuple[int, ...]:
     counts = (mask == 0).sum(1)
     if not (mask == (torch.arange(mask.shape[1], device="cpu") >= counts[:, None])).all() or not mask[:, -1].all():
@@ -135,8 +164,8 @@ def check_tokens(model: Any, arguments: dict[str, Any]) -> None:
     """On a GPU, looking up an unknown token would end the CUDA context."""
     ids = arguments.get("input_ids") if arguments.get("inputs") is None else arguments["inputs"]
     table = model.get_input_embeddings()
-    if not isinstance(table, nn.Embedding) or hasattr(model.config, "text_config"):
-        return  # Such a model may give ids past its table a meaning of their own.
+    if not isinstance(table, nn.Embedding) or may_pass_table(model, table.num_embeddings):
+        return
     if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or not ids.numel():
         return
     low, high = torch.stack(ids.aminmax()).tolist()

@@ -22,6 +22,7 @@ class Rows(NamedTuple):
     block_tables: torch.Tensor
     columns: torch.Tensor  # 0, 1, ... for at least the longest sequence
     num_masked: torch.Tensor | None = None  # [rows]
+    rope_offsets: torch.Tensor | None = None  # [rows]
 
 
 class _View(CacheLayerMixin):
@@ -113,6 +114,8 @@ class PagedForward(nn.Module):
         # Without a mask, attention takes its fastest kernel. A model without position ids may count in the mask.
         mask = live.long() if padded or not self.call.takes_positions else None
         query_positions = positions[:, -num_queries:]
+        if rows.rope_offsets is not None:
+            query_positions = query_positions + rows.rope_offsets[:, None]
         if rope_len is not None:
             query_positions = nn.functional.pad(query_positions[:, 1:], (1, 0), value=rope_len - 1)
         logits = self.call(rows.inputs, query_positions, mask, cache, keep)

@@ -45,6 +45,7 @@ class ReplayedRunner(ForwardRunner):
             table_starts=torch.stack(batch.table_starts),
             block_tables=batch.block_tables,
             columns=torch.arange(batch.shape.max_seq_len, device=batch.input_ids.device),
+            rope_offsets=batch.positions + 1 - batch.seq_lens.clamp(min=1) if self.has_rope_offsets else None,
         )
         logits = self.run_captured(rows, cache)[:, 0].float()
         if self.output is None:

@@ -16,6 +16,14 @@ from hotlap.engine.request_sampler import SamplingParams
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.hf import compat
 from hotlap.hf.adapters import NO_ADAPTER, adapters_of, check_mixable, is_only_active
+from hotlap.hf.image_requests import (
+    Images,
+    is_multimodal,
+    processed_chat,
+    take_images,
+    text_tokenizer,
+    without_batch_axis,
+)
 
 USUAL_NEW_TOKENS = 20  # as in generate()
 LONG_TEXT = 256  # tokens on which a request's processors are tried
@@ -54,6 +62,7 @@ class Request:
     params: SamplingParams
     options: dict[str, Any]  # for stock's generate()
     adapter: str | None = None  # if it is not the active one
+    images: Images | None = None
 
     @property
     def prompt_len(self) -> int:
@@ -105,9 +114,7 @@ class RequestReader:
         prompts = [given.pop(name) for name in _PROMPTS if name in given]
         if len(prompts) != 1:
             raise HotlapError(f"it needs exactly one of {', '.join(_PROMPTS)}")
-        ids = self._token_ids(prompts[0])
-        if (mask := given.pop("attention_mask", None)) is not None:
-            ids = _unmasked(ids, mask)
+        ids, images = self._read_prompt(prompts[0], given)
         self._check_tokens(ids)
         options = _overridden(self.defaults, _checked(given))
         adapter = self._adapter(options.pop("adapter", None))
@@ -130,7 +137,19 @@ class RequestReader:
             processor,
             lookup=lookup,
         )
-        return Request(ids.astype(np.int32).tobytes(), new_tokens, params, options, adapter)
+        return Request(ids.astype(np.int32).tobytes(), new_tokens, params, options, adapter, images)
+
+    def _read_prompt(self, prompt: Any, given: dict[str, Any]) -> tuple[np.ndarray, Images | None]:
+        """It takes the mask and the images out of `given`."""
+        if _is_chat(prompt) and (outputs := processed_chat(self.tokenizer, list(prompt))) is not None:
+            given |= outputs
+            prompt = given.pop("input_ids")
+        mask = given.pop("attention_mask", None)
+        if is_multimodal(self.model):
+            prompt, mask = map(without_batch_axis, (prompt, mask))
+        ids = self._token_ids(prompt)
+        kept = np.ones(len(ids), bool) if mask is None else _unmasked(ids, mask)
+        return ids[kept], take_images(self.model, given, kept)
 
     def _adapter(self, name: str | None) -> str | None:
         if name is None:
@@ -150,8 +169,7 @@ class RequestReader:
         return self.adapters[name]
 
     def _token_ids(self, prompt: Any) -> np.ndarray:
-        is_chat = isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
-        if is_chat or isinstance(prompt, str):
+        if _is_chat(prompt) or isinstance(prompt, str):
             prompt = self._tokenized(prompt)
         try:
             ids = np.asarray(prompt.cpu() if isinstance(prompt, torch.Tensor) else prompt)
@@ -166,7 +184,7 @@ class RequestReader:
             raise HotlapError("a text or chat messages need a tokenizer: pass tokenizer=")
         try:
             if isinstance(prompt, str):
-                return self.tokenizer(prompt, verbose=False)["input_ids"]
+                return text_tokenizer(self.tokenizer)(prompt, verbose=False)["input_ids"]
             return self.tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True, return_dict=True)[
                 "input_ids"
             ]
@@ -226,6 +244,10 @@ class RequestReader:
             self.tried.add(key)
 
 
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
     checked = {}
     for name, value in options.items():
@@ -266,4 +288,4 @@ def _unmasked(ids: np.ndarray, mask: Any) -> np.ndarray:
     kept = np.asarray(mask.cpu() if isinstance(mask, torch.Tensor) else mask, dtype=object)
     if kept.shape != ids.shape:
         raise HotlapError("its attention_mask has another shape than its input_ids")
-    return ids[kept != 0]
+    return kept != 0  # type: ignore[no-any-return]

@@ -13,13 +13,16 @@ from tqdm.auto import tqdm
 
 from hotlap.engine.request_sampler import Drawn, RequestSampler
 from hotlap.engine.sequence import Sequence
-from hotlap.errors import Unsupported
+from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.graphs.record import named_arguments
 from hotlap.hf import compat
 from hotlap.hf.adapters import using_adapters
 from hotlap.hf.generate_batch import BatchCall
+from hotlap.hf.images import ImagePrompt, Prefilled, check_ending, hand_over
+from hotlap.hf.options import Prompt
 from hotlap.hf.requests import Completion, Request, RequestReader
 from hotlap.llm.drafts import check_lookups, lookup_for_requests
+from hotlap.llm.image_check import check_images
 from hotlap.llm.late_checks import LateChecks
 from hotlap.llm.plan import Plan
 from hotlap.llm.routing import TunedGenerate
@@ -106,6 +109,8 @@ class Batcher:
         sequence = sequence_of(index, request)
         sequence.adapter = 0 if request.adapter is None else self.checks.adapters.index(request.adapter)
         self._choose_drafter(sequence, request)
+        if request.images:
+            hand_over([sequence], (0,), functools.partial(_prefill, self.checks.parts.model, index, request))
         self.sampler.add(sequence, request.params)
         self.engine.add(sequence)
         return sequence
@@ -132,7 +137,53 @@ def check_requests(target: Any, plan: Plan, requests: list[Request], mixes: bool
     checks = plan.mixing_adapters() if mixes or any(request.adapter for request in requests) else plan.checks
     _check_lengths(checks, requests)
     check_lookups(checks, requests)
+    _check_images(plan, checks, requests)
     return checks
+
+
+def _check_images(plan: Plan, checks: LateChecks, requests: list[Request]) -> None:
+    model = plan.parts.model
+    with_images = [(index, request) for index, request in enumerate(requests) if request.images]
+    if not with_images:
+        return
+    for _, request in with_images:
+        check_ending(model, request.images.inputs if request.images else {})
+    index, first = with_images[0]
+
+    def example() -> tuple[Prompt, ImagePrompt]:
+        images = _image_prompt(model, first)
+        return Prompt(images.ids, (0,), 1), images
+
+    with _blaming(index):
+        check_images(plan, checks, example)
+
+
+def _image_prompt(model: Any, request: Request) -> ImagePrompt:
+    return ImagePrompt.of(model, *_inputs(model, request))
+
+
+def _prefill(model: Any, index: int, request: Request) -> Prefilled:
+    with _blaming(index):
+        return _image_prompt(model, request).prefill()
+
+
+@contextlib.contextmanager
+def _blaming(index: int) -> Iterator[None]:
+    """Only the model can tell whether a request's images fit its tokens."""
+    try:
+        yield
+    except (Unsupported, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise HotlapError(
+            f"request {index}: the model refused its images ({describe(error)}): "
+            "pass all that the model's processor gives for this one prompt"
+        ) from error
+
+
+def _inputs(model: Any, request: Request) -> tuple[torch.Tensor, dict[str, Any]]:
+    ids = torch.frombuffer(bytearray(request.prompt), dtype=torch.int32).long()[None].to(model.device)
+    return ids, request.images.on(model) if request.images else {}
 
 
 def _check_lengths(checks: LateChecks, requests: list[Request]) -> None:
@@ -171,8 +222,8 @@ def _batched(
 
 def run_stock(model: Any, request: Request, stops_after: Callable[[int], bool] | None = None) -> Drawn:
     """`stops_after` sees each token as it is drawn."""
-    ids = torch.frombuffer(bytearray(request.prompt), dtype=torch.int32).long()[None].to(model.device)
-    options = request.options | {"output_logits": request.params.logprobs, "return_dict_in_generate": True}
+    ids, images = _inputs(model, request)
+    options = request.options | images | {"output_logits": request.params.logprobs, "return_dict_in_generate": True}
     if stops_after:
         options["stopping_criteria"] = [lambda ids, *_, **__: ids.new_full([1], stops_after(int(ids[0, -1]))).bool()]
     adapter = contextlib.nullcontext() if request.adapter is None else using_adapters(model, [request.adapter])

@@ -24,6 +24,7 @@ from hotlap.hf.adapters import using_adapters
 from hotlap.hf.checkpoints import runnable
 from hotlap.hf.experts import with_experts_by
 from hotlap.hf.forward import Forward
+from hotlap.hf.images import keeping_rope_deltas
 from hotlap.hf.options import Prompt
 from hotlap.tuning.reference import detached, reference_dtype, upcast
 from hotlap.tuning.verify import Expectation, relative_error
@@ -48,7 +49,8 @@ def random_prompt(model: Any, length: int, pads: Sequence[int], seed: int = 0) -
 
 def _generate(model: Any, prompt: dict[str, torch.Tensor], new_tokens: int, **options: Any) -> Any:
     options |= GREEDY | {"eos_token_id": None, "pad_token_id": 0, "disable_compile": True}
-    return type(model).generate(model, **prompt, max_new_tokens=new_tokens, **options)
+    with keeping_rope_deltas(model):
+        return type(model).generate(model, **prompt, max_new_tokens=new_tokens, **options)
 
 
 def phase_of(arguments: dict[str, Any]) -> str:

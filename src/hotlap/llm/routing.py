@@ -15,9 +15,19 @@ from hotlap.errors import Unsupported
 from hotlap.graphs.record import named_arguments
 from hotlap.hf import compat
 from hotlap.hf.caches import copy_in, copy_out
-from hotlap.hf.options import CALLBACKS, check_tokens, length_limit, read_prompt, read_rope_switch, screen
+from hotlap.hf.images import ImagePrompt, check_ending
+from hotlap.hf.options import (
+    CALLBACKS,
+    check_tokens,
+    follows_images,
+    length_limit,
+    read_prompt,
+    read_rope_switch,
+    screen,
+)
 from hotlap.hf.rectangle import Observers, RectangleSampler
 from hotlap.llm.drafts import Drafting, without_drafts_if_recurrent
+from hotlap.llm.image_check import check_images
 from hotlap.llm.plan import Plan
 from hotlap.torch_compat import is_intercepted
 from hotlap.tuning.attach import Override, this_thread
@@ -120,6 +130,7 @@ class TunedGenerate(Override):
         model, parts, config = self.owner, plan.parts, generation_config
         max_length = length_limit(stopping_criteria)
         prompt = read_prompt(model, input_ids, prepared, arguments.get("attention_mask"), max_length)
+        has_images = follows_images(prompt, arguments, prepared)
         if len(input_ids) > 1 and max(parts.batch_sizes) == 1:
             raise Unsupported("it was not tuned for batches: see batch_sizes")
         checks = plan.checks
@@ -142,6 +153,13 @@ class TunedGenerate(Override):
             checks.check_without_cache()
         checks.check_up_to(prompt.end + prompt.new_tokens)
         cache = compat.cache_in(prepared) if wants_cache else None
+        if has_images:
+            if not config.use_cache:
+                raise Unsupported("the call has images, and passes use_cache=False")
+            check_ending(model, prepared)
+            images = ImagePrompt(model, input_ids, config, prepared, cache)
+            check_images(plan, checks, lambda: (prompt, images))
+            prompt = dataclasses.replace(prompt, own_prefill=images.prefill)
         observers = Observers(
             streamer=arguments.get("streamer"),
             callbacks=any(arguments.get(name) for name in CALLBACKS),
@@ -159,7 +177,7 @@ class TunedGenerate(Override):
             for row in rows:
                 row.keeps_cache = observers.cache
                 engine.add(row)
-            if start:
+            if start and not prompt.own_prefill:
                 for row, pad in zip(rows, prompt.pads, strict=True):
                     engine.scheduler.start_at(row, max(0, start - pad))
                 copy_in(prompt.past, parts.executor.cache, rows, prompt.pads)

@@ -100,6 +100,8 @@ class Stream:
     def read(self, request: object) -> Request:
         """It takes a request of `hotlap.generate`, and raises `HotlapError` for one that can never be served."""
         read = self.reader.read(request)
+        if read.images:  # The model would find a bad one only in a step that others are part of.
+            raise HotlapError("images are not served here: send only text, or use hotlap.generate")
         if self.batcher:
             self.batcher.scheduler.check_fits(sequence_of(0, read), "This request")
         return read
