@@ -12,9 +12,8 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 def read_image(path: Path) -> Any:
-    """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
     try:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+        from PIL import Image, UnidentifiedImageError
     except ImportError:
         raise HotlapError("--image needs Pillow: pip install pillow") from None
     if not path.is_file():
@@ -25,7 +24,7 @@ def read_image(path: Path) -> Any:
             warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
             Image.open(path, formats=FORMATS) as image,
         ):
-            return _in_rgb(ImageOps.exif_transpose(image))
+            return as_shown(image)
     except UnidentifiedImageError:
         raise HotlapError(
             f'--image "{path}" is no image, or in another format: give a file in {", ".join(FORMATS)}'
@@ -36,10 +35,14 @@ def read_image(path: Path) -> Any:
         raise HotlapError(f'cannot read --image "{path}" ({describe(error)}): give a whole, readable file') from None
 
 
-def _in_rgb(image: Any) -> Any:
-    """Pillow's own conversion clips 16 bits to 8, ignores an ink profile, and shows what transparency hides."""
-    from PIL import Image, ImageCms
+def as_shown(image: Any) -> Any:
+    """As a viewer shows it: upright, in RGB, and on white where it is transparent.
 
+    Pillow's own conversion clips 16 bits to 8, ignores an ink profile, and shows what transparency hides.
+    """
+    from PIL import Image, ImageCms, ImageOps
+
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
     if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):

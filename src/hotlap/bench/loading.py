@@ -216,7 +216,7 @@ def load_processor(spec: ModelSpec) -> Any:
     if _lacks_processor(name):
         name = _base_of(spec) or name
     if _lacks_processor(name):
-        raise HotlapError(f'"{name}" has no processor files, which --image needs: save its processor in that folder')
+        raise HotlapError(f'"{name}" has no processor files, which images need: save its processor in that folder')
     with _explained(name):
         return AutoProcessor.from_pretrained(_location(name), trust_remote_code=False)
 
