@@ -119,8 +119,10 @@ class Endpoint:
 
 
 @contextlib.contextmanager
-def serving(model, adapters=(), max_requests=256, send_buffer=None):
-    server = Server(Served(model, TOKENIZER, "tiny", adapters, max_new_tokens=20), Gate(KEY, 100_000, max_requests))
+def serving(model, adapters=(), max_requests=256, send_buffer=None, **served):
+    server = Server(
+        Served(model, TOKENIZER, "tiny", adapters, max_new_tokens=20, **served), Gate(KEY, 100_000, max_requests)
+    )
     with listen("127.0.0.1", 0) as listener:
         if send_buffer:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)

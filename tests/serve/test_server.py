@@ -344,7 +344,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 @pytest.mark.parametrize(
     ("options", "param", "words"),
     [
-        ({"messages": chat([IMAGE])}, "messages.0.content", "images are not served"),
+        ({"messages": chat([IMAGE])}, "messages", "started without --images"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role", "'assistant'"),
         ({"messages": chat("a" * 700)}, "messages", "shorten it"),
         ({"response_format": {"type": "json_object"}}, "response_format", "leave it out"),

@@ -60,9 +60,13 @@ def processed_chat(tokenizer: Any, messages: list[Any]) -> dict[str, Any] | None
         if any(map(_has_media, messages)):
             raise HotlapError("its messages hold an image: pass the model's processor as tokenizer=")
         return None
+    return processed(tokenizer, messages)
+
+
+def processed(processor: Any, messages: list[Any]) -> dict[str, Any]:
     try:
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        return dict(tokenizer.apply_chat_template(list(map(_in_parts, messages)), **options))
+        return dict(processor.apply_chat_template(list(map(_in_parts, messages)), **options))
     except Exception as error:
         raise HotlapError(f"the processor refused it ({describe(error)})") from None
 

@@ -31,6 +31,13 @@ from hotlap.tuning.attach import Override, this_thread
 ONE_AT_A_TIME = "Requests ran one at a time, because batch_sizes has no size above 1."
 
 
+class RefusedImages(HotlapError):
+    def __init__(self, index: int, cause: str) -> None:
+        self.index = index
+        self.problem = f"the model refused its images ({cause})"
+        super().__init__(f"request {index}: {self.problem}: pass all that its processor gives for this one prompt")
+
+
 def generate(
     target: Any, tuned: TunedGenerate, requests: object, tokenizer: Any, progress: bool | None, options: dict[str, Any]
 ) -> list[Completion]:
@@ -175,10 +182,7 @@ def _blaming(index: int) -> Iterator[None]:
     except (Unsupported, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise HotlapError(
-            f"request {index}: the model refused its images ({describe(error)}): "
-            "pass all that the model's processor gives for this one prompt"
-        ) from error
+        raise RefusedImages(index, describe(error)) from error
 
 
 def _inputs(model: Any, request: Request) -> tuple[torch.Tensor, dict[str, Any]]:

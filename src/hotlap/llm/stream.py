@@ -12,7 +12,7 @@ from hotlap.engine.request_sampler import Drawn
 from hotlap.engine.sequence import Sequence
 from hotlap.errors import HotlapError, Unsupported, describe
 from hotlap.hf.requests import Request, RequestReader
-from hotlap.llm.batching import Batcher, check_requests, finish_reason, run_stock, sequence_of
+from hotlap.llm.batching import Batcher, RefusedImages, check_requests, finish_reason, run_stock, sequence_of
 from hotlap.llm.plan import Plan
 from hotlap.llm.routing import TunedGenerate
 from hotlap.tuning.attach import overrides_of
@@ -100,8 +100,6 @@ class Stream:
     def read(self, request: object) -> Request:
         """It takes a request of `hotlap.generate`, and raises `HotlapError` for one that can never be served."""
         read = self.reader.read(request)
-        if read.images:  # The model would find a bad one only in a step that others are part of.
-            raise HotlapError("images are not served here: send only text, or use hotlap.generate")
         if self.batcher:
             self.batcher.scheduler.check_fits(sequence_of(0, read), "This request")
         return read
@@ -149,6 +147,8 @@ class Stream:
         try:
             mixes = bool(self.batcher.checks.adapters)
             self.batcher.go_on_with(check_requests(self.model, self.plan, [request], mixes))
+        except RefusedImages as error:  # The stock code will report it as this request's error.
+            raise Unsupported(error.problem) from None
         finally:
             if cache.epoch != epoch:  # A late check ran its own steps over the running requests' pages.
                 self.finished += self.batcher.engine.forget_cache()
@@ -163,6 +163,9 @@ class Stream:
                 raise
             for sequence in scheduler.running.copy():
                 scheduler.fail(sequence, HotlapError(OUT_OF_MEMORY))
+            self.finished += batcher.engine.forget_cache()
+        except RefusedImages as refusal:  # The others have lost this step.
+            scheduler.fail(self.batched[refusal.index][0], HotlapError(refusal.problem))
             self.finished += batcher.engine.forget_cache()
 
         progress = []

@@ -5,6 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
+from hotlap.serve.images import file_in
+
 MOST_CHOICES = 128
 MOST_STOPS = 4
 MOST_STOP_CHARACTERS = 1000
@@ -44,22 +46,33 @@ class StreamOptions(_Object):
 class Message(_Object):
     neutral = {"tool_calls": [[]], "annotations": [[]]}
     role: Literal["system", "developer", "user", "assistant"]
-    content: str
+    content: list[str | bytes]  # texts, and the files of images
     name: str | None = None
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="plain")
     @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        return "\n".join(map(_text_of, content)) if isinstance(content, list) else content
+    def _read_parts(cls, content: Any) -> list[str | bytes]:
+        if not isinstance(content, str | list):
+            raise ValueError("expected a text, or a list of parts")
+        return [content] if isinstance(content, str) else list(map(_read_part, content))
+
+    @property
+    def files(self) -> list[bytes]:
+        return [part for part in self.content if isinstance(part, bytes)]
 
 
-def _text_of(part: Any) -> str:
+def _read_part(part: Any) -> str | bytes:
     match part:
         case {"type": "text", "text": str(text), **others} if not others:
             return text
-        case {"type": "image_url"}:
-            raise ValueError("images are not served, and the server fetches no URL: send only text")
-    raise ValueError('only text is served: each part must be {"type": "text", "text": "..."}')
+        case {"type": "image_url", "image_url": {"url": str(url), **options}, **others} if not others:
+            if options not in ({}, {"detail": None}, {"detail": "auto"}):
+                raise ValueError("an image's detail and other options are not served: give only its url")
+            return file_in(url)
+    raise ValueError(
+        'only text and images are served: each part must be {"type": "text", "text": "..."} or '
+        '{"type": "image_url", "image_url": {"url": "data:..."}}'
+    )
 
 
 class Body(_Object):

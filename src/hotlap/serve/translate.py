@@ -1,5 +1,6 @@
 """Turns OpenAI's requests into the engine's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +9,10 @@ from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 
 from hotlap.errors import HotlapError
 from hotlap.hf.adapters import NO_ADAPTER
+from hotlap.hf.image_requests import processed
 from hotlap.hf.requests import Request
 from hotlap.llm.stream import Stream
+from hotlap.serve.images import decoded
 from hotlap.serve.protocol import ApiError, Body, ChatBody, Message
 
 COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -26,6 +29,7 @@ class Served:
     name: str
     adapters: tuple[str, ...] = ()
     max_new_tokens: int = 4096  # for a chat that sets no limit
+    processor: Any = None  # for chats with images
 
     @property
     def names(self) -> list[str]:
@@ -55,7 +59,7 @@ def translate(body: Body, served: Served, stream: Stream) -> list[Request]:
     requests = []
     for prompt in body.prompts:
         try:
-            request = stream.read(options | {"prompt": _chat(prompt, served.tokenizer) if is_chat else prompt})
+            request = stream.read(options | (_read_chat(prompt, served) if is_chat else {"prompt": prompt}))
         except HotlapError as error:
             raise ApiError(400, f"the prompt cannot be served: {error}", "messages" if is_chat else "prompt") from None
         _check_room(body, request)
@@ -116,10 +120,34 @@ def _checked_bias(body: Body, vocabulary: int) -> dict[int, float]:
     return bias
 
 
-def _chat(messages: list[Message], tokenizer: Any) -> list[dict[str, Any]]:
+def _read_chat(messages: list[Message], served: Served) -> dict[str, Any]:
+    """The prompt of a request of `hotlap.generate`."""
+    files = [file for message in messages for file in message.files]
+    if not files:
+        return {"prompt": _chat(messages, served.tokenizer, "\n".join)}
+    if served.processor is None:
+        raise HotlapError("it has images, and the server was started without --images: send only text")
+    try:
+        images = iter(decoded(files))
+    except ValueError as error:
+        raise HotlapError(str(error)) from None
+
+    def in_parts(content: list[str | bytes]) -> list[dict[str, Any]]:
+        return [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": next(images)}
+            for part in content
+        ]
+
+    return processed(served.processor, _chat(messages, served.tokenizer, in_parts))
+
+
+def _chat(messages: list[Message], tokenizer: Any, form: Callable[[Any], Any]) -> list[dict[str, Any]]:
     if not tokenizer.chat_template:
         raise ApiError(400, "the model has no chat template: use /v1/completions, or serve a chat model", "messages")
-    chat = [message.model_dump(exclude_none=True) for message in messages]
+    chat = [
+        message.model_dump(exclude={"content"}, exclude_none=True) | {"content": form(message.content)}
+        for message in messages
+    ]
     if "developer" not in str(tokenizer.chat_template):  # It is OpenAI's newer name for the system's role.
         return [message | {"role": "system"} if message["role"] == "developer" else message for message in chat]
     return chat
