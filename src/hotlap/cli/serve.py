@@ -39,6 +39,7 @@ def serve(
     max_body_bytes: Annotated[
         int, typer.Option("--max_body_bytes", min=1, metavar="BYTES", help="A larger request gets a 413.")
     ] = 4 * 2**20,
+    images: Annotated[bool, typer.Option("--images", help="Take images in chats, as data: URLs.")] = False,
     device: options.Device = None,
     dtype: options.DtypeOption = options.Dtype.auto,
     random_weights: options.RandomWeights = False,
@@ -59,7 +60,7 @@ def serve(
     from hotlap.bench.session import working_on
     from hotlap.serve.adapters import parse_adapters, with_adapters
     from hotlap.serve.address import listen, url_of
-    from hotlap.serve.recipe import Recipe, check, tuned_model
+    from hotlap.serve.recipe import Recipe, check, processor_for, tuned_model
 
     if not (find_spec("fastapi") and find_spec("uvicorn")):
         raise HotlapError('hotlap serve needs FastAPI and uvicorn: pip install "hotlap[serve]"')
@@ -73,6 +74,7 @@ def serve(
         quantize=options.parse_format(quantize, keep_original),
         keep_original=keep_original,
         load=str(load) if load else None,
+        images=images,
     )
     listen(host, port).close()  # Holding it already would leave clients hanging while the model is tuned.
 
@@ -84,9 +86,10 @@ def serve(
         from hotlap.tuning.tables import report_tables
 
         config, tokenizer = check(recipe)
+        processor = processor_for(recipe, config) if images else None
         model = tuned_model(recipe, config, functools.partial(with_adapters, adapters=adapters))
         options.show(report_tables(api.report(model).to_dict()))
-        served = Served(model, tokenizer, model_id, tuple(adapters), max_new_tokens)
+        served = Served(model, tokenizer, model_id, tuple(adapters), max_new_tokens, processor)
         server = Server(served, Gate(key, max_body_bytes, max_requests))
 
         def announce() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from hotlap.bench.check import check_model
 from hotlap.bench.spec import Form, ModelSpec
+from hotlap.errors import HotlapError
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Recipe:
     quantize: str | None = None
     keep_original: bool = True
     load: str | None = None  # a saved file, which stands in for the three above
+    images: bool = False
 
 
 def check(recipe: Recipe, has_text: bool = True) -> tuple[Any, Any]:
@@ -30,12 +32,26 @@ def check(recipe: Recipe, has_text: bool = True) -> tuple[Any, Any]:
     return config, load_tokenizer(recipe.spec, config) if has_text or not recipe.spec.random_weights else None
 
 
+def processor_for(recipe: Recipe, config: Any) -> Any:
+    """For chats with images."""
+    from hotlap.bench.loading import load_processor, saved_form
+    from hotlap.hf.images import IMAGE_MODELS
+
+    if config.model_type not in IMAGE_MODELS:
+        raise HotlapError(f"images are not served for the model type {config.model_type}: leave --images out")
+    if recipe.load and not saved_form(Path(recipe.load), config).takes_images:
+        raise HotlapError(f"{recipe.load} is for the text model alone: save it from hotlap tune --image FILE")
+    return load_processor(recipe.spec)
+
+
 def tuned_model(recipe: Recipe, config: Any, adapt: Callable[[Any], Any] = lambda model: model) -> Any:
     """`adapt` adds further adapters."""
     from hotlap import api
     from hotlap.bench.loading import load_model, saved_form
 
-    form = saved_form(Path(recipe.load), config) if recipe.load else Form(recipe.quantize, recipe.keep_original)
+    form = Form(recipe.quantize, recipe.keep_original, recipe.images)
+    if recipe.load:
+        form = saved_form(Path(recipe.load), config)
     model = load_model(recipe.spec, config, form=form, adapt=adapt)
     gc.freeze()  # These objects last until the end, and each full collection would stall the engine.
     if recipe.load:
