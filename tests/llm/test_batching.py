@@ -155,6 +155,12 @@ def test_a_bad_request_is_named_before_any_work(_tuned, bad, message):
     assert calls(_tuned) == (0, 0)
 
 
+@pytest.mark.parametrize(("decay", "words"), [([-(2**60), 3], "transformers refused"), ([1], "a start and a factor")])
+def test_a_bad_length_penalty_is_refused_at_once(_tuned, decay, words):
+    with pytest.raises(hotlap.HotlapError, match=words):
+        hotlap.generate(_tuned, [[5]], exponential_decay_length_penalty=decay, eos_token_id=1)
+
+
 def test_bad_calls(model):
     with pytest.raises(hotlap.HotlapError, match="put it in a list"):
         hotlap.generate(model, "Hello")

@@ -266,6 +266,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
             raise HotlapError(f"adapter={value!r}: expected a name")
         elif name == "eos_token_id":
             value = sorted(_eos(value)) or None
+        elif name == "exponential_decay_length_penalty" and value is not None:
+            value = _decay(value)
         checked[name] = value
     return checked
 
@@ -282,6 +284,14 @@ def _eos(value: Any) -> frozenset[int]:
     if not all(isinstance(token, Integral) and not isinstance(token, bool) for token in ids):
         raise HotlapError(f"eos_token_id={value!r}: expected a token id or a list of them")
     return frozenset(map(int, ids))
+
+
+def _decay(value: Any) -> tuple[int, float]:
+    """transformers raises the factor to a power, which for whole numbers can take for ever."""
+    match value:
+        case [Integral() as start, Real() as factor] if 0 < factor < 1e30:  # type: ignore[operator]
+            return int(start), float(factor)
+    raise HotlapError(f"exponential_decay_length_penalty={value!r}: expected a start and a factor, like (10, 1.5)")
 
 
 def _unmasked(ids: np.ndarray, mask: Any) -> np.ndarray:
