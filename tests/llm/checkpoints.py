@@ -18,8 +18,8 @@ GPTQ_FILE = Path(__file__).parent / "fixtures" / "gptq.safetensors"
 GPTQ_SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 
 
-def load(folder, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, device_map=DEVICE, **{"dtype": torch.float32} | options)
+def load(folder, auto_class=AutoModelForCausalLM, **options):
+    return auto_class.from_pretrained(folder, device_map=DEVICE, **{"dtype": torch.float32} | options)
 
 
 def kept(folder, **options):
@@ -47,12 +47,12 @@ def bitsandbytes(folder, shape="llama", dtype=torch.float32, **options):
     return model, dense
 
 
-def compressed_tensors(folder, weights, inputs=None, shape="llama", ignore=("lm_head",)):
+def compressed_tensors(folder, weights, inputs=None, make=lambda: tiny(**SIZES), ignore=("lm_head",)):
     """`weights` and `inputs` are the fields of the library's QuantizationArgs."""
     library = pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 
-    source = tiny(shape, **SIZES)
+    source = make()
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     apply_quantization_config(source, QuantizationConfig(config_groups={"all": group}, ignore=list(ignore)))
     step = 1 / (400 if weights.get("type") == "float" else 2 ** (weights["num_bits"] - 1)) / 3
@@ -66,9 +66,9 @@ def compressed_tensors(folder, weights, inputs=None, shape="llama", ignore=("lm_
     source.save_pretrained(folder)
     compressor.update_config(folder)
     compressor.decompress_model(source)
-    dense = tiny(shape, **SIZES)
+    dense = make()
     dense.load_state_dict({name: source.state_dict()[name] for name in dense.state_dict()})
-    return load(folder), dense
+    return load(folder, type(dense)), dense
 
 
 def fp8_blocks(folder, shape="qwen3", **sizes):

@@ -1,6 +1,7 @@
 """Quantised checkpoints run on `fused` from their own tensors, and give what their library's unpacked weights give."""
 
 import contextlib
+import functools
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from hotlap.llm.roofline import Weights
 from hotlap.tuning.verify import relative_error
 from tests.llm import checkpoints
 from tests.models import DEVICE, calls, candidates, logits_of, prompts, reasons, tiny, winners
+from tests.vision_models import processed, tiny_vlm
 
 W4A16 = {"num_bits": 4, "strategy": "group", "group_size": 64}
 FP8 = {"num_bits": 8, "type": "float"}
@@ -330,6 +332,20 @@ def test_an_image_encoder_whose_sizes_do_not_suit_stays_with_bitsandbytes(tmp_pa
     model = checkpoints.load(tmp_path, quantization_config=BitsAndBytesConfig(load_in_4bit=True))
     hotlap.tune(model, strategy="eager", batch_sizes=[1]).generate(**prompts(3), max_new_tokens=2)
     assert calls(model) == (1, 0) and "own nf4 weights" in notes(model), reasons(model)
+
+
+@pytest.mark.parametrize("kind", ["llava", pytest.param("qwen3_vl", marks=pytest.mark.slow)])
+def test_images_leave_a_checkpoint_packed(tmp_path, kind):
+    make = functools.partial(tiny_vlm, kind, intermediate_size=64)
+    ignore = ["lm_head", "re:.*(vision_tower|visual|projector).*"]
+    model, dense = checkpoints.compressed_tensors(tmp_path, FP8 | {"strategy": "channel"}, make=make, ignore=ignore)
+    hotlap.tune(model, strategy="eager", batch_sizes=[1])
+    call = processed(dense, [3, "image", 2])
+    torch.testing.assert_close(logits_of(model, **call), logits_of(dense, **call), rtol=2e-4, atol=2e-4)
+    want = dense.generate(**call, max_new_tokens=3)[0, -3:].tolist()
+    assert hotlap.generate(model, [call], max_new_tokens=3)[0].tokens == want
+    assert_alike(model, dense)
+    assert calls(model) == (3, 0), reasons(model)
 
 
 def test_another_library_falls_back_by_name():

@@ -117,7 +117,9 @@ class Batcher:
         sequence.adapter = 0 if request.adapter is None else self.checks.adapters.index(request.adapter)
         self._choose_drafter(sequence, request)
         if request.images:
-            hand_over([sequence], (0,), functools.partial(_prefill, self.checks.parts.model, index, request))
+            hand_over(
+                [sequence], (0,), functools.partial(_prefill, self.checks.parts.for_prefill.model, index, request)
+            )
         self.sampler.add(sequence, request.params)
         self.engine.add(sequence)
         return sequence
@@ -149,7 +151,7 @@ def check_requests(target: Any, plan: Plan, requests: list[Request], mixes: bool
 
 
 def _check_images(plan: Plan, checks: LateChecks, requests: list[Request]) -> None:
-    model = plan.parts.model
+    model = plan.parts.for_prefill.model
     with_images = [(index, request) for index, request in enumerate(requests) if request.images]
     if not with_images:
         return

@@ -157,7 +157,7 @@ class TunedGenerate(Override):
             if not config.use_cache:
                 raise Unsupported("the call has images, and passes use_cache=False")
             check_ending(model, prepared)
-            images = ImagePrompt(model, input_ids, config, prepared, cache)
+            images = ImagePrompt(parts.for_prefill.model, input_ids, config, prepared, cache)
             check_images(plan, checks, lambda: (prompt, images))
             prompt = dataclasses.replace(prompt, own_prefill=images.prefill)
         observers = Observers(
