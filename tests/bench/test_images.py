@@ -63,6 +63,7 @@ def test_tune_asks_about_the_image(hotlap, llava):
     for colour, more in (("red", [*EAGER, "--save", "saved"]), ("blue", [*EAGER[:2], "--load", "saved"])):
         code, out, err = hotlap(*words, "--image", f"{colour}.png", *more)
         assert code == 0 and out.count(f":\n{answers[colour]}\n") == 2, err
+        assert "No call has fallen back" in out
 
 
 def test_text_alone_reaches_the_model_through_a_template_that_reads_only_parts(hotlap, llava):
@@ -84,6 +85,7 @@ def test_benchmark_puts_the_image_before_fresh_text(hotlap, llava, monkeypatch, 
     assert code == 0, err
     (row,) = json.loads(Path("rows.json").read_text())["rows"]
     assert (row["isl"], "image red.png" in row["setup"]) == (150, True)
+    assert row["backend"] == ("eager" if scenario == "aot" else "stock")
     for prompt in seen:
         assert prompt["pixel_values"].shape == (2, 3, 8, 8) and prompt["attention_mask"].all()
         assert (prompt["input_ids"] == IMAGE_ID).sum(1).tolist() == [IMAGE_TOKENS] * 2
