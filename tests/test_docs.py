@@ -21,7 +21,7 @@ def blocks(text, language):
 
 
 PYTHON = [
-    pytest.param(code, id=f"{name}-{index}", marks=[pytest.mark.hub] * ("from_pretrained" in code))
+    pytest.param(code, id=f"{name}-{index}", marks=[pytest.mark.hub, pytest.mark.slow] * ("from_pretrained" in code))
     for name, text in PAGES.items()
     for index, code in enumerate(blocks(text, "python"))
     # tests/training/test_recipes.py and tests/llm/test_images.py run these pages.

@@ -39,7 +39,6 @@ def compiled(capability, processors, shared_memory, jobs):
     [
         (80, 108, 163 * 1024, LARGEST),
         (86, 82, 99 * 1024, JOBS),
-        (89, 128, 99 * 1024, LARGEST),
         (90, 132, 227 * 1024, JOBS + FEATURES),
         (120, 170, 99 * 1024, LARGEST),
     ],
@@ -55,6 +54,14 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
     assert {kernel["pdl"] for kernel in kernels if kernel["name"] not in alone} == {capability >= 90}
+
+
+@pytest.mark.slow
+def test_fp8_compiles_for_ada():
+    """In all else, sm_89 is like sm_86."""
+    kernels = compiled(89, 128, 99 * 1024, ["gpt-oss-20b:1:bfloat16:fp8"])
+    assert {"_gemv", "_expert_gemm"} <= {kernel["name"] for kernel in kernels}
+    assert [kernel for kernel in kernels if kernel["shared"] > 99 * 1024 or kernel["pdl"]] == []
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def tally(model):
     ("name", "backend", "quantize"),
     [
         ("phi3", "fused", None),
-        ("qwen3", "fused", "int8"),
+        pytest.param("qwen3", "fused", "int8", marks=pytest.mark.slow),
         ("gpt2", "eager", None),
         ("gemma3", "eager", None),
     ],

@@ -22,7 +22,7 @@ def load(name, **options):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        (SMOL, "eager"),
+        pytest.param(SMOL, "eager", marks=pytest.mark.slow),
         ("distilbert/distilgpt2", "eager"),
         pytest.param("distilbert/distilgpt2", "inductor", marks=pytest.mark.slow),
     ],
