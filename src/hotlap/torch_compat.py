@@ -1,5 +1,6 @@
 """PyTorch's private names, apart from those of its compiler, which `backends/` is about."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable
@@ -33,6 +34,15 @@ class KeepsCodes(nn.Module):
             return fn(tensor)
 
         return super()._apply(convert, recurse)
+
+
+def with_children(module: nn.Module, children: dict[str, nn.Module | None]) -> nn.Module:
+    """The module itself if these are its own children, or else a shallow copy that has them."""
+    if all(child is module._modules[name] for name, child in children.items()):
+        return module
+    twin = copy.copy(module)
+    twin._modules = children
+    return twin
 
 
 def is_intercepted() -> bool:

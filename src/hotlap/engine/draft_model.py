@@ -143,5 +143,4 @@ class ModelDrafter(Drafter):
         executor = self.model.executor
         self.has_memory = False
         executor.cache.release()
-        if NO_MEMORY not in executor.notes:
-            executor.notes.append(NO_MEMORY)
+        executor.note_once(NO_MEMORY)

@@ -42,6 +42,10 @@ class Executor:
         notes += [note for note in self.notes if note not in notes]
         self.notes = notes
 
+    def note_once(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
     def run(self, runner: ModelRunner, spans: list[Span]) -> torch.Tensor | None:
         """The logits that `spans` ask for, in their order, if any. The runner's next run may overwrite them."""
         if any(map(has_own_prefill, spans)):

@@ -135,6 +135,17 @@ def changes_by_itself(layer: nn.Module, name: str) -> bool:
     return name in ("rope_deltas", "_cache", "_previous_max_cache_length")
 
 
+def text_parts(model: Any) -> list[nn.Module]:
+    """What text passes through, which leaves out towers for images and audio."""
+    if model.config.get_text_config() is model.config:
+        return [model]
+    return [part for part in (model.get_decoder(), model.get_output_embeddings()) if part is not None]
+
+
+def without_peft(model: Any) -> Any:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
 def adapter_changes_prompts(model: Any) -> bool:
     """Whether a PEFT model's own `generate` does more than call that of the model inside."""
     if not hasattr(type(model), "get_base_model"):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from hotlap.engine.prompt_lookup import Lookup
 from hotlap.engine.speculation import MOST_DRAFTS
 from hotlap.errors import Unsupported
+from hotlap.hf.compat import without_peft
 
 _NOT_SERVED = {
     "assistant_early_exit": "drafts from an early exit",
@@ -49,7 +50,7 @@ def read_drafts(config: Any, arguments: dict[str, Any]) -> Lookup | Assistance |
     most = min([MOST_DRAFTS, *(int(limit) for limit in limits if limit is not None)])
     if most < 1:
         raise Unsupported("the call asks for an assistant_model with num_assistant_tokens below 1")
-    return Assistance(assistant.get_base_model() if hasattr(type(assistant), "get_base_model") else assistant, most)
+    return Assistance(without_peft(assistant), most)
 
 
 def _screen_assistant(model: Any, assistant: Any, arguments: dict[str, Any]) -> None:

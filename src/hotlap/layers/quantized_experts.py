@@ -45,14 +45,18 @@ class PackedStack(PackedWeight):
         return Stack(self.packed, self.bias)
 
 
+def expert_weight(stack: Stack, expert: int | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Dequantised: [outputs, inputs], or one such matrix for each of several experts."""
+    if isinstance(stack.weight, Packed):
+        return stack.weight[expert].dequantize(dtype)
+    assert stack.scale is not None
+    codes = stack.weight.view(torch.int8)[expert].view(stack.weight.dtype)
+    return (codes.float() * stack.scale[expert][..., None]).to(dtype)
+
+
 def _project(x: torch.Tensor, stack: Stack, expert: int | torch.Tensor) -> torch.Tensor:
     """`expert` is that of all rows of `x`, or holds one for each."""
-    if isinstance(stack.weight, Packed):
-        weight = stack.weight[expert].dequantize(x.dtype)
-    else:
-        assert stack.scale is not None
-        codes = stack.weight.view(torch.int8)[expert].view(stack.weight.dtype)
-        weight = (codes.float() * stack.scale[expert][..., None]).to(x.dtype)
+    weight = expert_weight(stack, expert, x.dtype)
     y = x @ weight.T if isinstance(expert, int) else (weight.float() * x[:, None]).sum(2).to(x.dtype)
     return y if stack.bias is None else y + stack.bias[expert].to(y.dtype)
 

@@ -59,7 +59,7 @@ class Drafting:
     def _assisted(self, checks: LateChecks, asked: Assistance, prompt: list[int]) -> MakeDrafter:
         assistant = self._assistant(checks, asked.model)
         if not assistant.draft_model.runner.checks_drafts:
-            _note(checks, RECURRENT.format("the assistant_model"))
+            checks.parts.executor.note_once(RECURRENT.format("the assistant_model"))
             return _no_drafter
         model = checks.parts.model
         tables = [len(one.get_input_embeddings().weight) for one in (model, asked.model)]
@@ -67,7 +67,7 @@ class Drafting:
             raise Unsupported("the model or its assistant_model has another number of embeddings than its vocab_size")
         costs = replace(checks.costs, drafting=assistant.step_cost)
         if not costs.best_depth([1.0], [asked.num_drafts]):
-            _note(checks, TOO_LARGE)
+            checks.parts.executor.note_once(TOO_LARGE)
             return _no_drafter
         checks.check_drafts(1 + asked.num_drafts)
         tally = _tally(self.findings, "assistant_model")
@@ -91,7 +91,7 @@ def without_drafts_if_recurrent(checks: LateChecks, arguments: dict[str, Any]) -
     names = ("assistant_model", "prompt_lookup_num_tokens")
     asked = [name for name in names if arguments.get(name, getattr(config, name, None)) is not None]
     if asked:
-        _note(checks, RECURRENT.format("the model"))
+        checks.parts.executor.note_once(RECURRENT.format("the model"))
     return arguments | dict.fromkeys(asked)
 
 
@@ -125,7 +125,7 @@ def _can_check(checks: LateChecks) -> bool:
     if checks.parts.cache != "static":
         raise Unsupported('the call asks for drafts, which need tuning with cache="static"')
     if not checks.runners.decode.checks_drafts:
-        _note(checks, RECURRENT.format("the model") if checks.parts.spec.recurrent else SLOW_CHECKS)
+        checks.parts.executor.note_once(RECURRENT.format("the model") if checks.parts.spec.recurrent else SLOW_CHECKS)
     return checks.runners.decode.checks_drafts
 
 
@@ -138,11 +138,6 @@ def _known_tokens(model: Any, ids: torch.Tensor, pads: tuple[int, ...]) -> list[
 def _bounds(checks: LateChecks) -> Bounds:
     config = checks.parts.model.config
     return Bounds(compat.positions_of(config), compat.long_rope_switch(config))
-
-
-def _note(checks: LateChecks, text: str) -> None:
-    if text not in (notes := checks.parts.executor.notes):
-        notes.append(text)
 
 
 def _no_drafter(_: RectangleSampler) -> None:

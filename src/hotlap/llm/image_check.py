@@ -14,8 +14,8 @@ from hotlap.hf import compat
 from hotlap.hf.experts import with_experts_by
 from hotlap.hf.images import ImagePrompt, Prefilled, takes_images
 from hotlap.hf.options import Prompt
-from hotlap.llm.late_checks import NUM_TRIES, STEPS, LateChecks, unless_out_of_memory
-from hotlap.llm.mixture_check import ReferenceRuns, has_near_ties, judge_mixture
+from hotlap.llm.late_checks import STEPS, LateChecks, unless_out_of_memory
+from hotlap.llm.mixture_check import ReferenceRuns
 from hotlap.llm.plan import Plan
 from hotlap.llm.reference_run import DECODE, ReferenceRun, random_prompt
 from hotlap.tuning.reference import reference_dtype, upcast
@@ -51,22 +51,13 @@ def _verified(checks: LateChecks, prompt: Prompt, images: ImagePrompt, prefilled
     runs.expected = runs.stock  # A quantised twin has made the steps already.
     try:
         with inference(parts.model.device):
-            return judge_mixture(runs, checks.runners, DECODE).problem if has_near_ties(parts) else _judge(checks, runs)
+            return checks.judge(runs, DECODE)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         return describe(error)
     finally:
         parts.executor.end_call(free_cache=True)
-
-
-def _judge(checks: LateChecks, runs: ReferenceRuns) -> str | None:
-    for seed in range(NUM_TRIES):
-        run = runs.expected(seed)
-        _, problem = run.expectation(DECODE).check(run.replay(checks.parts, checks.runners, DECODE))
-        if problem is None or run.reference is None:
-            break
-    return problem
 
 
 def _continued(model: Any, prompt: Prompt, images: ImagePrompt, prefilled: Prefilled, seed: int) -> ReferenceRun:

@@ -24,7 +24,7 @@ _ATTRIBUTE = "_hotlap_rounding"
 
 
 class Rounding:
-    """What quantising did to the logits. The model carries it, because it cannot be measured again."""
+    """What quantising did to the logits. A model without its originals carries it: it cannot be measured again."""
 
     def __init__(self, name: str, before: torch.Tensor, after: torch.Tensor) -> None:
         self.format = name

@@ -103,7 +103,8 @@ class LateChecks:
             )
             with unless_out_of_memory(), unmarked(parts.model), inference(parts.model.device):
                 try:
-                    self.problems[key] = self._problem(ReferenceRuns(parts, take), as_drafts)
+                    compared = DECODE if as_drafts else EVERY_STEP
+                    self.problems[key] = self.judge(ReferenceRuns(parts, take), compared, as_drafts)
                 except torch.OutOfMemoryError:
                     self.problems.pop(key, None)
                     raise
@@ -114,8 +115,8 @@ class LateChecks:
         if problem := self.problems[key]:
             raise Unsupported(f"{name} failed its verification ({problem})")
 
-    def _problem(self, runs: ReferenceRuns, as_drafts: bool) -> str | None:
-        compared = DECODE if as_drafts else EVERY_STEP
+    def judge(self, runs: ReferenceRuns, compared: slice, as_drafts: bool = False) -> str | None:
+        """What is wrong with the runners' logits in the `compared` steps, if anything."""
         if has_near_ties(self.parts):
             return judge_mixture(runs, self.runners, compared, as_drafts).problem
         for seed in range(NUM_TRIES):

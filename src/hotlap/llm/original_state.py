@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from hotlap.kernels.packed import Packed
 from hotlap.llm.quantize import LINEAR, quantized
 
 _ATTRIBUTE = "_hotlap_original"
@@ -84,17 +83,12 @@ def _dequantized(stand_in: Any) -> dict[str, torch.Tensor]:
     if type(original) in LINEAR:
         found = {"weight": stand_in.weight.T if type(original) is Conv1D else stand_in.weight, "bias": stand_in.bias}
     else:
+        from hotlap.layers.quantized_experts import expert_weight  # It needs Triton.
+
         found = {}
         for name, part in (("gate_up_proj", stand_in.gate_up), ("down_proj", stand_in.down)):
             weights = torch.empty_like(getattr(original, name), device=part.codes.device)
             for expert, matrix in enumerate(weights.mT if stand_in.interleaved else weights):
-                matrix.copy_(_matrix_of(part.stack, expert))
+                matrix.copy_(expert_weight(part.stack, expert, torch.float32))
             found |= {name: weights, f"{name}_bias": part.bias}
     return {name: weight for name, weight in found.items() if weight is not None}
-
-
-def _matrix_of(stack: Any, expert: int) -> torch.Tensor:
-    weight = stack.weight[expert]
-    if isinstance(weight, Packed):
-        return weight.dequantize(torch.float32)
-    return weight.float() * stack.scale[expert][:, None]

@@ -1,6 +1,5 @@
 """A twin of a model whose linear layers and experts are quantised. The model itself is left as it is."""
 
-import copy
 import functools
 import math
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.hf import compat
 from hotlap.layers.quantized import FORMATS, QuantizedLinear, head_format
-from hotlap.torch_compat import num_edits
+from hotlap.torch_compat import num_edits, with_children
 
 LINEAR = (nn.Linear, Conv1D)
 
@@ -49,9 +48,7 @@ class Quantized:
 
 def quantizable(model: Any) -> list[nn.Module]:
     """The linear layers and experts that text passes through. An encoder of images runs only once in a call."""
-    has_towers = model.config.get_text_config() is not model.config
-    roots = (model.get_decoder(), model.get_output_embeddings()) if has_towers else (model,)
-    return list(dict.fromkeys(layer for root in roots if root is not None for layer in _quantizable_in(root)))
+    return list(dict.fromkeys(layer for root in compat.text_parts(model) for layer in _quantizable_in(root)))
 
 
 def formats_for(model: Any, name: str) -> dict[nn.Module, str]:
@@ -129,11 +126,7 @@ def _twin_of(module: Any, stand_ins: dict[nn.Module, nn.Module]) -> Any:
     if module in stand_ins:
         return stand_ins[module]
     children = {name: None if child is None else _twin_of(child, stand_ins) for name, child in module._modules.items()}
-    if all(child is module._modules[name] for name, child in children.items()):
-        return module
-    twin = copy.copy(module)
-    twin._modules = children
-    return twin
+    return with_children(module, children)
 
 
 def _checksum(flat: torch.Tensor) -> torch.Tensor:

@@ -69,8 +69,7 @@ def _dense_and_experts(model: Any) -> tuple[dict[torch.Tensor, int], dict[torch.
     Embedding tables are only looked into, so they count only where another layer shares them.
     """
     model = _as_stored(model)
-    has_towers = model.config.get_text_config() is not model.config
-    roots = (model.get_decoder(), model.get_output_embeddings()) if has_towers else (model,)
+    roots = compat.text_parts(model)
     layers = [layer for root in roots for layer in root.modules() if not isinstance(layer, nn.Embedding)]
     read = {tensor: count for layer in layers for tensor, count in _counts(layer).items()}
     routed = {weight for module in experts_of(model) for weight in module.parameters()}

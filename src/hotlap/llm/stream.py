@@ -11,6 +11,7 @@ import torch
 from hotlap.engine.request_sampler import Drawn
 from hotlap.engine.sequence import Sequence
 from hotlap.errors import HotlapError, Unsupported, describe
+from hotlap.hf.compat import without_peft
 from hotlap.hf.requests import Request, RequestReader
 from hotlap.llm.batching import Batcher, RefusedImages, check_requests, finish_reason, run_stock, sequence_of
 from hotlap.llm.plan import Plan
@@ -43,7 +44,7 @@ def open_stream(
 
     The stream has the model to itself, which must not change meanwhile. Each request is one call in the report.
     """
-    inner = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    inner = without_peft(model)
     tuned = next((override for override in overrides_of(inner) if isinstance(override, TunedGenerate)), None)
     if tuned is None:
         raise HotlapError(f"this {type(model).__name__} is not a tuned language model: call hotlap.tune on it first")

@@ -13,7 +13,7 @@ from hotlap.hf.checkpoints import notes_on
 from hotlap.hf.compat import positions_of
 from hotlap.hf.options import Prompt
 from hotlap.llm.backends import Eager
-from hotlap.llm.in_place import rounding_of
+from hotlap.llm.in_place import Rounding, rounding_of
 from hotlap.llm.mixture_check import ReferenceRuns, has_near_ties, judge_mixture
 from hotlap.llm.parts import Parts
 from hotlap.llm.plan import Plan
@@ -24,7 +24,7 @@ from hotlap.tuning.search import Case, JudgedCase, Trial
 from hotlap.tuning.strategy import Strategy
 from hotlap.tuning.throughput import batch_sizes_to_try
 from hotlap.tuning.timing import time_calls
-from hotlap.tuning.verify import TRUSTED_STOCK_ERROR, Verdict, median_error, relative_error
+from hotlap.tuning.verify import TRUSTED_STOCK_ERROR, Verdict, median_error
 
 STEPS = 8  # verified per case
 PROMPT_TOKENS = 128
@@ -80,13 +80,8 @@ class Trials:
             torch.cat([run.best_logits[:, DECODE].flatten(0, 1) for run in runs.values()])
             for runs in (self.stock, self.expected)
         )
-        return {
-            "format": self.parts.quantize,
-            "logit_change": relative_error([after], [before]),
-            "same_top_token": (after.argmax(-1) == before.argmax(-1)).float().mean().item(),
-            "weight_bytes": weight_bytes(quantized.twin),
-            "keep_original": True,
-        }
+        rounding = Rounding(str(self.parts.quantize), before, after)
+        return vars(rounding) | {"weight_bytes": weight_bytes(quantized.twin), "keep_original": True}
 
     def beats_unquantized(self, plan: Plan) -> bool:
         timed = RepeatableStep(self.parts, plan.runners.prefill, self.parts.batch_sizes[0])

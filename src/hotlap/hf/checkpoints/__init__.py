@@ -15,6 +15,7 @@ from hotlap.errors import Unsupported
 from hotlap.hf.checkpoints import bitsandbytes, compressed_tensors, fp8, gptq, mxfp4
 from hotlap.hf.checkpoints.views import NotAsStored
 from hotlap.layers.packed import PackedLinear, PackedWeight
+from hotlap.torch_compat import with_children
 
 # By transformers' `quant_method`. A reader gives what stands in for a layer, or None if that is not its library's.
 READERS: dict[str, Callable[[Any, torch.dtype], nn.Module | None]] = {
@@ -117,12 +118,7 @@ def _children(module: nn.Module, prefix: str, read: Callable[[Any], nn.Module | 
         except Unsupported as reason:
             cure = "load the model with hotlap.from_pretrained" if isinstance(reason, NotAsStored) else _CURE
             raise Unsupported(f"{path} {reason}: {cure}") from None
-        children = _children(layer, f"{path}.", read)
-        if all(child is layer._modules[name] for name, child in children.items()):
-            return layer
-        twin = copy.copy(layer)
-        twin._modules = children
-        return twin
+        return with_children(layer, _children(layer, f"{path}.", read))
 
     return {name: None if child is None else twin_of(child, prefix + name) for name, child in module._modules.items()}
 
