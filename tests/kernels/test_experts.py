@@ -180,7 +180,7 @@ def test_the_twin_is_the_module_with_dequantized_weights(family, name, chunk, mo
     mixture.quantize(name)
     x, _, indices, weights = mixture.inputs(9, torch.float32)
     torch.testing.assert_close(mixture.module(x, indices, weights), stock(x, indices, weights), atol=1e-4, rtol=1e-5)
-    assert mixture.module.experts.down.weight.itemsize == 1
+    assert mixture.module.experts.down.weight.dtype == {"int8": torch.int8, "fp8": torch.float8_e4m3fn}[name]
 
 
 @pytest.mark.parametrize(
