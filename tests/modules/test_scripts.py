@@ -177,13 +177,14 @@ def test_run_tunes_generate_during_training_and_keeps_the_random_state(hotlap, c
         code, out, err = hotlap("run", "--backends", "eager", "train.py", 0)
         first, summary = (line for line in err.splitlines() if line.startswith("hotlap"))
         assert (code, out) == (0, want) and f"{word} LlamaForCausalLM" in first
-        assert summary.endswith("2 tuned, 0 through the original code")
+        assert summary.endswith("2 through hotlap, 0 through the original code")
+        assert "shows no gain" in summary and "tuned" not in summary
 
 
 def test_the_summary_says_why_calls_ran_the_original_code(hotlap):
     Path("train.py").write_text(TRAINING)
     summary = hotlap("run", "--backends", "eager", "train.py", 0.5)[2].splitlines()[-1]
-    assert "0 tuned, 2 through the original code (in training mode dropout is active" in summary
+    assert "0 through hotlap, 2 through the original code (in training mode dropout is active" in summary
 
 
 def test_run_tunes_generate_batch_once_an_earlier_runs_obstacle_is_gone(hotlap):
@@ -198,7 +199,7 @@ else:
     model.generate_batch([[3, 4], [5]], max_new_tokens=2, progress_bar=False)
 """)
     words = ["run", "--backends", "eager", "--report", "report.json", "chat.py"]
-    assert "nothing could be tuned" in hotlap(*words, "hooked")[2]
+    assert "gained nothing" in hotlap(*words, "hooked")[2]
     assert hotlap(*words)[0] == 0 and models()[0]["calls"] == {"tuned": 1, "fallback": 0}
 
 
@@ -221,7 +222,7 @@ def test_run_takes_a_module_or_an_installed_command(hotlap, installed, program, 
     argv = sys.argv
     for word in ("tuning", "loaded"):
         code, out, err = hotlap("run", "--backends", "eager", *program, "-m", 2)
-        assert code == status and out.startswith("-m ") and f"{word} Net" in err and "1 tuned" in err
+        assert code == status and out.startswith("-m ") and f"{word} Net" in err and "1 through hotlap" in err
     assert sys.argv is argv
 
 

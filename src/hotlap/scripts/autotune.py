@@ -28,6 +28,7 @@ from hotlap.tuning.attach import overrides_of
 from hotlap.tuning.hooks import has_global_hooks, user_hook
 from hotlap.tuning.report import Report
 from hotlap.tuning.saved import Archive, architecture_digest
+from hotlap.tuning.verdict import one_line
 
 MISSES_BEFORE_RETUNING = 8  # doubled each time, so that a script whose shapes keep growing is not held up for long
 LANGUAGE_MODEL_BACKENDS = ("fused", "cuda_graph", "inductor")
@@ -115,7 +116,7 @@ class Autotuner:
                 self._save(model, lambda file, calls=model.unsaved_calls: calls.write(file.with_suffix(".calls")))  # type: ignore[misc]
             if model.report is not None:
                 reports.append(model.report.to_dict())
-                self.say(_summary(model.name, reports[-1]))
+                self.say(one_line(model.name, reports[-1]))
             elif not model.is_covered:
                 untuned.setdefault(model.left_alone or model.waiting, []).append(model.name)
         for reason, names in untuned.items():
@@ -242,15 +243,6 @@ class Autotuner:
         key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:20]
         self.twins[key] += 1
         return self.folder / f"{key}-{self.twins[key]}.hotlap"
-
-
-def _summary(name: str, report: dict[str, Any]) -> str:
-    winners = ", ".join(f"{graph['name']}: {graph['winner']}" for graph in report["graphs"] if graph["winner"])
-    counts = "calls since tuning: {tuned} tuned, {fallback} through the original code".format(**report["calls"])
-    line = f"{name} ({winners or 'nothing could be tuned'}): {counts}"
-    if reasons := report["fallback_reasons"]:
-        line += f" ({'mostly: ' if len(reasons) > 1 else ''}{max(reasons, key=reasons.get)})"
-    return line
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Says in plain words what tuning achieved. It opens a report, and closes `hotlap tune`."""
+"""Says in plain words what tuning achieved. It opens a report, and closes `hotlap tune` and `hotlap run`."""
 
 import statistics
 from dataclasses import dataclass
@@ -49,6 +49,17 @@ def verdict(report: dict[str, Any], turns: Turns | None = None) -> Text:
     lines += [note for note in report["notes"] if _NO_FAST_PATH in note or not graphs][:MOST_LINES]
     lines += _fallbacks(report)
     return Text.assemble((_headline(report["target"], graphs, turns), "bold"), *(f"\n  {line}" for line in lines))
+
+
+def one_line(name: str, report: dict[str, Any]) -> str:
+    graphs = [graph for graph in report["graphs"] if graph["candidates"]]
+    line = _headline(name, graphs, None)
+    if winners := ", ".join(f"{graph['name']}: {graph['winner']}" for graph in graphs if graph["winner"]):
+        line += f" Winners: {winners}."
+    line += " Calls: {tuned} through hotlap, {fallback} through the original code".format(**report["calls"])
+    if reasons := report["fallback_reasons"]:
+        line += f" ({'mostly: ' if len(reasons) > 1 else ''}{max(reasons, key=reasons.get)})"
+    return line
 
 
 def _headline(target: str, graphs: list[dict[str, Any]], turns: Turns | None) -> str:
