@@ -137,7 +137,7 @@ def generate(
 def from_pretrained(name: str | os.PathLike[str], **options: Any) -> Any:
     """`AutoModelForCausalLM.from_pretrained`, except that a quantised checkpoint's weights stay packed for `tune`.
 
-    transformers unpacks or rearranges those of MXFP4, of GPTQ, of compressed-tensors and, without FP8 units, of FP8.
+    transformers unpacks or rearranges those of MXFP4, GPTQ, AWQ, compressed-tensors and, without FP8 units, of FP8.
     """
     from transformers import AutoModelForCausalLM
 

@@ -9,13 +9,14 @@ from tests.models import DEVICE
 PACKINGS = {
     "int4": ("int4", 32, 1),
     "int4-96": ("int4", 96, 1),
+    "uint4": ("uint4", 64, 1),
     "nf4": ("nf4", 64, 1),
     "nf4-nested": ("nf4", 64, 1),
     "mxfp4": ("mxfp4", 32, 1),
     "fp8": ("fp8", 128, 16),
 }
 CHECKPOINTS = PACKINGS | {"fp8-blocks": ("fp8", 128, 128)}
-TYPICAL_CODE = {"int4": 4, "nf4": 1, "mxfp4": 3, "fp8": 100}
+TYPICAL_CODE = {"int4": 4, "uint4": 6, "nf4": 1, "mxfp4": 3, "fp8": 100}
 
 
 def random_packed(name, *shape, device=DEVICE):
@@ -38,4 +39,7 @@ def random_packed(name, *shape, device=DEVICE):
             nested = Nested(torch.rand(256) - 0.5, outer, torch.tensor(size))
             scales = torch.randint(256, scales.shape, dtype=torch.uint8)
         table = torch.randn(16) if kind == "nf4" else None
-    return Packed(kind, raw.view(torch.int32), scales, group, block_rows, table, nested)
+        zeros = None
+        if kind == "uint4":
+            zeros = torch.randint(-(2**31), 2**31, (-(-outputs // 8), scales.shape[-1]), dtype=torch.int32)
+    return Packed(kind, raw.view(torch.int32), scales, group, block_rows, table, nested, zeros)

@@ -17,7 +17,8 @@ JOBS = [
 ]  # fmt: skip
 PACKED = [
     "llama-3.1-8b:1:bfloat16:packed-int4", "llama-3.1-8b:1:bfloat16:packed-nf4-nested",
-    "llama-3.1-8b:64:bfloat16:packed-fp8-blocks", "gpt-oss-20b:1:bfloat16:packed-mxfp4",
+    "llama-3.1-8b:64:bfloat16:packed-fp8-blocks", "qwen3-0.6b:8:float16:packed-uint4",
+    "gpt-oss-20b:1:bfloat16:packed-mxfp4",
 ]  # fmt: skip
 # Between them they have every option of the kernels that the real shapes lack.
 FEATURES = [f"tiny-{name}:1:float16" for name in ("gemma2", "gemma4-shared", "glm", "gpt_neox", "ministral3", "olmo2")]

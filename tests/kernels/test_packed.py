@@ -81,7 +81,7 @@ def test_linear(packing, layer, kernel, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 32, 128])
-@pytest.mark.parametrize("packing", ["int4", "nf4-nested", "fp8"])
+@pytest.mark.parametrize("packing", ["int4", "uint4", "nf4-nested", "fp8"])
 @pytest.mark.parametrize(
     ("role", "inputs", "sizes"),
     [("qkv", 4096, [4096, 1024, 1024]), ("gate_up", 3072, [16384]), ("down", 14336, [4096])],

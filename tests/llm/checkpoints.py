@@ -14,8 +14,8 @@ import hotlap
 from tests.models import DEVICE, tiny
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 4}
-GPTQ_FILE = Path(__file__).parent / "fixtures" / "gptq.safetensors"
-GPTQ_SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURE_SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
 
 
 def load(folder, auto_class=AutoModelForCausalLM, **options):
@@ -59,7 +59,9 @@ def compressed_tensors(folder, weights, inputs=None, make=lambda: tiny(**SIZES),
     for layer in source.modules():
         if hasattr(layer, "weight_scale"):
             layer.weight_scale.data.uniform_(step, 2 * step)
-            if hasattr(layer, "weight_zero_point"):
+            if not weights.get("symmetric", True):
+                layer.weight_zero_point.data.random_(-8, 8)
+            elif hasattr(layer, "weight_zero_point"):
                 layer.weight_zero_point.data.zero_()
     compressor = library.ModelCompressor.from_pretrained_model(source)
     compressor.compress_model(source)
@@ -99,14 +101,22 @@ def mxfp4(folder):
     return kept(folder), load(folder, quantization_config=Mxfp4Config(dequantize=True)).float()
 
 
-def gptq(folder, change=lambda stored: None, **options):
+def gptq(folder, **options):
+    return _from_fixture(folder, "gptq", **{"sym": True} | options)
+
+
+def awq(folder, **options):
+    return _from_fixture(folder, "awq", **{"version": "GEMM", "zero_point": True} | options)
+
+
+def _from_fixture(folder, method, change=lambda stored: None, **options):
     """`change` edits its tensors, and `options` its config."""
-    stored = load_file(GPTQ_FILE)
+    stored = load_file(FIXTURES / f"{method}.safetensors")
     unpacked = {name.removeprefix("unpacked."): stored.pop(name) for name in list(stored) if "unpacked." in name}
-    dense = tiny("qwen2", **GPTQ_SIZES)
+    dense = tiny("qwen2", **FIXTURE_SIZES)
     dense.load_state_dict({name: (stored | unpacked)[name] for name in dense.state_dict()})
     config = copy.deepcopy(dense.config)
-    config.quantization_config = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True} | options
+    config.quantization_config = {"quant_method": method, "bits": 4, "group_size": 32} | options
     config.save_pretrained(folder)
     change(stored)
     save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
-from transformers import AutoConfig, AutoModelForImageTextToText, AwqConfig, BitsAndBytesConfig, GPTQConfig, Mxfp4Config
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForImageTextToText, BitsAndBytesConfig, GPTQConfig, Mxfp4Config
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import hotlap
@@ -109,6 +110,7 @@ def test_a_merged_adapter_is_followed(tmp_path):
     ("weights", "inputs", "held"),
     [
         (W4A16, None, "int4"),
+        pytest.param(W4A16 | {"symmetric": False}, None, "uint4", marks=pytest.mark.slow),
         pytest.param({"num_bits": 4, "strategy": "channel"}, None, "int4", marks=pytest.mark.slow),
         pytest.param(FP8 | {"strategy": "channel"}, PER_TOKEN, "fp8", marks=pytest.mark.slow),
         pytest.param(FP8 | {"strategy": "tensor"}, None, "fp8", marks=pytest.mark.slow),
@@ -153,6 +155,41 @@ def test_another_variant_of_gptq_is_left_to_transformers(tmp_path, caplog, optio
 
 
 @pytest.mark.slow
+def test_awq(tmp_path):
+    check_fused(*checkpoints.awq(tmp_path), "uint4")
+
+
+def without_up_proj(stored):
+    stored["model.layers.0.mlp.up_proj.weight"] = torch.zeros(96, 64)
+    del stored["model.layers.0.mlp.up_proj.qweight"]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"version": "gemv"}, "AWQ with version=gemv"),
+        ({"zero_point": False}, "AWQ with zero_point=False"),
+        ({"modules_to_not_convert": ["up_proj"]}, "whether there is model.layers.0.mlp.up_proj.qweight"),
+        ({"change": without_up_proj}, "whether there is model.layers.0.mlp.up_proj.qweight"),
+    ],
+)
+def test_another_variant_of_awq_is_left_to_transformers(tmp_path, caplog, options, reason):
+    with contextlib.suppress(ImportError):  # It needs gptqmodel.
+        checkpoints.awq(tmp_path, **options)
+    assert reason in caplog.text
+
+
+def test_awq_gives_and_takes_the_tensors_of_its_file(tmp_path):
+    model, dense = checkpoints.awq(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(dict(model.state_dict()), stored, rtol=0, atol=0, check_dtype=False, check_device=False)
+    for weight in model.parameters():
+        weight.data.zero_()
+    model.load_state_dict(stored)
+    assert_alike(model, dense)
+
+
+@pytest.mark.slow
 def test_half_precision_rows_with_their_own_adapters_and_a_saved_file(tmp_path):
     def make():
         return [with_lora(one).eval() for one in checkpoints.bitsandbytes(tmp_path, dtype=torch.float16)]
@@ -186,7 +223,9 @@ def fp8_experts(folder):
     return checkpoints.fp8_blocks(folder, "qwen3_moe", moe_intermediate_size=128, mlp_only_layers=[])
 
 
-@pytest.mark.parametrize("make", [w4a16, checkpoints.gptq, checkpoints.fp8_blocks, fp8_experts, checkpoints.mxfp4])
+@pytest.mark.parametrize(
+    "make", [w4a16, checkpoints.gptq, checkpoints.awq, checkpoints.fp8_blocks, fp8_experts, checkpoints.mxfp4]
+)
 def test_from_pretrained_gives_a_model_that_runs_and_saves_with_its_weights_packed(tmp_path, make):
     model, dense = make(tmp_path)
     assert_alike(model, dense)
@@ -204,6 +243,7 @@ def test_from_pretrained_gives_a_model_that_runs_and_saves_with_its_weights_pack
     ("make", "backend"),
     [
         (checkpoints.gptq, "eager"),
+        (checkpoints.awq, "eager"),
         (checkpoints.fp8_blocks, "eager"),
         (w8a8, "eager"),
         pytest.param(w4a16, "fused", marks=pytest.mark.slow),
@@ -242,6 +282,10 @@ def shifted_scales(packed):
     return replace(packed, scales=packed.scales.roll(1, -1))
 
 
+def shifted_zeros(packed):
+    return replace(packed, zeros=packed.zeros.roll(1, 0))
+
+
 def without_offset(packed):
     return replace(packed, nested=packed.nested._replace(offset=torch.zeros_like(packed.nested.offset)))
 
@@ -252,6 +296,7 @@ def without_offset(packed):
         (nested_nf4, [swapped_halves, shifted_scales, without_offset]),
         (w4a16, [swapped_halves, shifted_scales]),
         (checkpoints.gptq, [swapped_halves, shifted_scales]),
+        (checkpoints.awq, [swapped_halves, shifted_zeros]),
         (fp8_experts, [shifted_scales]),
         (checkpoints.mxfp4, [swapped_halves, shifted_scales]),
     ],
@@ -350,8 +395,8 @@ def test_images_leave_a_checkpoint_packed(tmp_path, kind):
 
 def test_another_library_falls_back_by_name():
     model = tiny()
-    model.hf_quantizer = SimpleNamespace(quantization_config=AwqConfig())
-    assert "quantised with awq, which is not known" in notes(hotlap.tune(model))
+    model.hf_quantizer = SimpleNamespace(quantization_config=SimpleNamespace(quant_method="aqlm"))
+    assert "quantised with aqlm, which is not known" in notes(hotlap.tune(model))
     model.hf_quantizer.quantization_config = GPTQConfig(bits=4)
     model.model.layers[0].mlp.up_proj.register_buffer("qweight", torch.zeros(1, dtype=torch.int32))
     assert "up_proj is gptqmodel's Linear: load the model with hotlap.from_pretrained" in notes(hotlap.tune(model))
@@ -372,7 +417,6 @@ def test_the_roofline_counts_packed_bytes_and_all_the_arithmetic(tmp_path):
             lambda folder: checkpoints.bitsandbytes(folder, load_in_4bit=False, load_in_8bit=True),
             "model.layers.0.self_attn.q_proj is a Linear8bitLt",
         ),
-        (lambda folder: checkpoints.compressed_tensors(folder, W4A16 | {"symmetric": False}), "asymmetric int4"),
         (lambda folder: checkpoints.compressed_tensors(folder, W4A16 | {"num_bits": 8}), "has int8 weights"),
         (lambda folder: checkpoints.compressed_tensors(folder, W4A16 | {"group_size": 16}), "in groups of 16"),
     ],

@@ -278,3 +278,8 @@ def layers_of(model: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
             (f"{path}.{name}".lstrip("."), child, is_added and name != "base_layer")
             for name, child in layer.named_children()
         ]
+
+
+def skip_initialization(layer: nn.Module) -> None:
+    """While loading, transformers would fill the weights that it has not found with random floats."""
+    layer._is_hf_initialized = True  # type: ignore[assignment]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 # A word's first weight is in its lowest bits, except that "nf4" has the first of each byte in the high ones.
-WEIGHTS_PER_WORD = {"int4": 8, "nf4": 8, "mxfp4": 8, "fp8": 4}
+WEIGHTS_PER_WORD = {"int4": 8, "uint4": 8, "nf4": 8, "mxfp4": 8, "fp8": 4}
 WORDS_PER_LOAD = 4  # A thread reads so many at once, and they have to share a scale.
 NESTED_BLOCK = 256
 CHUNK_WEIGHTS = 2**24
@@ -25,7 +25,8 @@ class Nested(NamedTuple):
 class Packed:
     """A matrix [outputs, inputs], or a stack of them. A weight is its code's value times its scale.
 
-    "int4": the code less 8.  "nf4": table[code].  "mxfp4": e2m1, and a scale s means 2 ** (s - 127).  "fp8": e4m3.
+    "int4": the code less 8.  "uint4": the code less its group's zero point.  "nf4": table[code].
+    "mxfp4": e2m1, and a scale s means 2 ** (s - 127).  "fp8": e4m3.
     """
 
     format: str
@@ -35,6 +36,7 @@ class Packed:
     block_rows: int = 1  # outputs that share a scale
     table: torch.Tensor | None = None
     nested: Nested | None = None
+    zeros: torch.Tensor | None = None  # int32 [outputs / 8, inputs / group]: a word has those of eight outputs
 
     @property
     def shape(self) -> torch.Size:
@@ -49,7 +51,7 @@ class Packed:
     def nbytes(self) -> int:
         return sum(
             tensor.nbytes
-            for tensor in (self.words, self.scales, self.table, *(self.nested or ()))
+            for tensor in (self.words, self.scales, self.table, self.zeros, *(self.nested or ()))
             if tensor is not None
         )
 
@@ -64,7 +66,7 @@ class Packed:
         return self.shape.numel()
 
     def __getitem__(self, expert: int | torch.Tensor) -> "Packed":
-        assert self.words.dim() == 3 and self.nested is None
+        assert self.words.dim() == 3 and self.nested is None and self.zeros is None
         return replace(self, words=self.words[expert], scales=self.scales[expert])
 
     def dequantize(self, dtype: torch.dtype) -> torch.Tensor:
@@ -73,12 +75,19 @@ class Packed:
         scales = self._scale_values()
         if self.block_rows > 1:
             scales = scales[..., torch.arange(outputs, device=scales.device) // self.block_rows, :]
+        zeros = None if self.zeros is None else nibbles_of(self.zeros.T).T[:outputs]
         step = outputs if torch.compiler.is_compiling() else max(1, CHUNK_WEIGHTS // inputs)
         chunks = []
-        for words, scale in zip(self.words.split(step, -2), scales.split(step, -2), strict=True):
-            values = self._code_values(words.view(torch.uint8))
-            chunks.append((values * scale.repeat_interleave(self.group, -1)[..., :inputs]).to(dtype))
+        for first in range(0, outputs, step):
+            rows = slice(first, first + step)
+            values = self._code_values(self.words[..., rows, :].view(torch.uint8))
+            if zeros is not None:
+                values = values - self._for_each_input(zeros[rows])
+            chunks.append((values * self._for_each_input(scales[..., rows, :])).to(dtype))
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks, -2)
+
+    def _for_each_input(self, of_groups: torch.Tensor) -> torch.Tensor:
+        return of_groups.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
 
     def _code_values(self, raw: torch.Tensor) -> torch.Tensor:
         if self.format == "fp8":
@@ -87,6 +96,8 @@ class Packed:
         codes = torch.stack(halves, -1).flatten(-2)
         if self.format == "int4":
             return codes.float() - 8
+        if self.format == "uint4":
+            return codes.float()
         if self.format == "mxfp4":
             return torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=raw.device)[codes.int()]
         assert self.table is not None
@@ -102,3 +113,15 @@ class Packed:
 
 
 Weight = torch.Tensor | Packed
+
+
+def nibbles_of(words: torch.Tensor) -> torch.Tensor:
+    """int32 [..., n] as uint8 [..., 8 * n], the lowest four bits first."""
+    raw = words.flatten().view(torch.uint8)
+    return torch.stack((raw & 15, raw >> 4), -1).view(*words.shape[:-1], -1)
+
+
+def words_of(nibbles: torch.Tensor) -> torch.Tensor:
+    """The inverse of `nibbles_of`."""
+    low, high = nibbles.reshape(-1, 2).unbind(-1)
+    return (low | high << 4).view(torch.int32).view(*nibbles.shape[:-1], -1)

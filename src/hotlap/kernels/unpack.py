@@ -19,9 +19,9 @@ ROWS, COLUMNS = 16, 512  # of a program that dequantises into memory
 
 
 def pointers(weight: Packed) -> tuple[torch.Tensor, ...]:
-    """The words, the scales, the table, and the three parts of `Nested`. The words stand in for what it lacks."""
-    words = weight.words
-    return words, weight.scales, words if weight.table is None else weight.table, *(weight.nested or [words] * 3)
+    """The words, the scales, the table, the three parts of `Nested`, and the zeros. Words stand in for the missing."""
+    parts = weight.words, weight.scales, weight.table, *(weight.nested or [None] * 3), weight.zeros
+    return tuple(weight.words if part is None else part for part in parts)
 
 
 def constants(weight: Weight) -> dict[str, Any]:
@@ -51,13 +51,24 @@ def load_table(W, FORMAT: tl.constexpr):
 def _load_scales(
     W, row, column, inside, K: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr
 ):
-    """As they are stored. Nothing here waits for a load, so the next ones can start."""
-    at = row // BLOCK_ROWS * ((K + GROUP - 1) // GROUP) + column // GROUP
+    """As they are stored, along with the outer scales of `Nested` or the words of the zeros.
+
+    Nothing here waits for a load, so the next ones can start.
+    """
+    GROUPS: tl.constexpr = (K + GROUP - 1) // GROUP
+    at = row // BLOCK_ROWS * GROUPS + column // GROUP
     scales = tl.load(W[1] + at, inside, 0)
     outer = scales
     if FORMAT == "nf4" and scales.dtype == tl.uint8:
         outer = tl.load(W[4] + at // NESTED_BLOCK, inside, 0)
+    if FORMAT == "uint4":
+        outer = tl.load(W[6] + row // 8 * GROUPS + column // GROUP, inside, 0)
     return scales, outer
+
+
+@triton.jit
+def _zero_points(words, row):
+    return ((words >> (row % 8 * 4)) & 15).to(tl.float32)
 
 
 @triton.jit
@@ -85,10 +96,11 @@ def _and_or(x, MASK: tl.constexpr, BITS: tl.constexpr):
 @triton.jit
 def _code_value(words, INDEX: tl.constexpr, table, FORMAT: tl.constexpr):
     """Of each word's weight number INDEX, exactly, in float32."""
-    if FORMAT == "int4":  # The code stays where it is, in the mantissa of a float in which its lowest bit counts 1.
+    if FORMAT == "int4" or FORMAT == "uint4":
+        # The code stays where it is, in the mantissa of a float in which its lowest bit counts 1.
         PLACE: tl.constexpr = INDEX % 4 * 4
         bits = _and_or(words >> (INDEX // 4 * 16), 15 << PLACE, (150 - PLACE) << 23)
-        value = bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - PLACE) + 8)
+        value = bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - PLACE) + (8 if FORMAT == "int4" else 0))
     elif FORMAT == "nf4":
         code = words >> ((INDEX ^ 1) * 4)
         if cuda_capability_geq(8):  # It reads five bits of the code, so the warp holds the table twice.
@@ -139,7 +151,7 @@ def load_lanes(
     column = START + flat % LANES * (4 * PER_WORD)
     scale_row = tl.minimum(first + flat // LANES, end - 1)
     scales, outer = _load_scales(W, scale_row, column, (column < K) | IS_WHOLE, K, FORMAT, GROUP, BLOCK_ROWS)
-    return words, scales, outer
+    return words, scales, outer, scale_row
 
 
 @triton.jit
@@ -187,15 +199,16 @@ def _add_looked_up_product(acc, words, INDEX: tl.constexpr, table, x):
 @triton.jit
 def lane_sums(W, lanes, inputs, table, FORMAT: tl.constexpr, PER_WORD: tl.constexpr):
     """[rows, lanes]: the products of what `load_lanes` and `load_lane_inputs` gave."""
-    tile, scales, outer = lanes
+    tile, scales, outer, scale_row = lanes
     words = _four_columns(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 4, 4)))
     acc = tl.zeros_like(words[0]).to(tl.float32)
-    if FORMAT == "int4":
+    if FORMAT == "int4" or FORMAT == "uint4":
         input_sum = tl.zeros_like(inputs[0])
         for i in tl.static_range(32):
             acc += _subnormal_product(words[i // 8], i % 8, inputs[i])
             input_sum += inputs[i]
-        acc = acc * 2.0**59 - (8 * input_sum)[None, :]
+        zeros = 8 if FORMAT == "int4" else tl.reshape(_zero_points(outer, scale_row), acc.shape)
+        acc = acc * 2.0**59 - zeros * input_sum[None, :]
     elif FORMAT == "nf4" and cuda_capability_geq(8):
         for i in tl.static_range(32):
             acc = _add_looked_up_product(acc, words[i // 8], i % 8, table, inputs[i])
@@ -206,13 +219,23 @@ def lane_sums(W, lanes, inputs, table, FORMAT: tl.constexpr, PER_WORD: tl.conste
 
 
 @triton.jit
-def _unpack(words, scales, table, dtype: tl.constexpr, FORMAT: tl.constexpr, PER_WORD: tl.constexpr):
-    """[rows, words] and the `scales` of equal shares of them, as [rows, columns]."""
-    SHARE: tl.constexpr = words.shape[1] // scales.shape[1]
-    spread = tl.reshape(tl.broadcast_to(scales[:, :, None], (scales.shape[0], scales.shape[1], SHARE)), words.shape)
+def _for_each_word(shared, words):
+    SHARE: tl.constexpr = words.shape[1] // shared.shape[1]
+    return tl.reshape(tl.broadcast_to(shared[:, :, None], (shared.shape[0], shared.shape[1], SHARE)), words.shape)
+
+
+@triton.jit
+def _unpack(words, scales, zeros, table, dtype: tl.constexpr, FORMAT: tl.constexpr, PER_WORD: tl.constexpr):
+    """[rows, words], and the `scales` and `zeros` of equal shares of them, as [rows, columns]."""
+    scales = _for_each_word(scales, words)
+    if zeros is not None:
+        zeros = _for_each_word(zeros, words)
     w = ()  # type: tuple[Any, ...]
     for i in tl.static_range(PER_WORD):
-        w += ((_code_value(words, i, table, FORMAT) * spread).to(dtype),)
+        value = _code_value(words, i, table, FORMAT)
+        if zeros is not None:
+            value -= zeros
+        w += ((value * scales).to(dtype),)
     if PER_WORD == 4:
         tile = tl.join(tl.join(w[0], w[2]), tl.join(w[1], w[3]))
     else:
@@ -240,7 +263,8 @@ def _tile(
     WORDS: tl.constexpr = K // PER_WORD
     word = tl.multiple_of(start // PER_WORD, COLUMNS // PER_WORD) + tl.arange(0, COLUMNS // PER_WORD)[None, :]
     words = tl.load(W[0] + row.to(tl.int64)[:, None] * WORDS + word, word < WORDS, 0, eviction_policy="evict_first")
-    return _unpack(words, _scale_values(W, scales[0], scales[1], FORMAT), table, dtype, FORMAT, PER_WORD)
+    zeros = _zero_points(scales[1], row[:, None]) if FORMAT == "uint4" else None
+    return _unpack(words, _scale_values(W, scales[0], scales[1], FORMAT), zeros, table, dtype, FORMAT, PER_WORD)
 
 
 @triton.jit

@@ -17,6 +17,7 @@ class PackedWeight(nn.Module):
         self.words = _frozen(packed.words)
         self.scales = _frozen(packed.scales)
         self.table = None if packed.table is None else _frozen(packed.table)
+        self.zeros = None if packed.zeros is None else _frozen(packed.zeros)
         self.is_nested = packed.nested is not None
         if packed.nested:
             self.nested_table, self.nested_scales, self.nested_offset = map(_frozen, packed.nested)
@@ -25,7 +26,7 @@ class PackedWeight(nn.Module):
     @property
     def packed(self) -> Packed:
         nested = Nested(self.nested_table, self.nested_scales, self.nested_offset) if self.is_nested else None
-        return Packed(self.format, self.words, self.scales, self.group, self.block_rows, self.table, nested)
+        return Packed(self.format, self.words, self.scales, self.group, self.block_rows, self.table, nested, self.zeros)
 
 
 class PackedLinear(PackedWeight):

@@ -12,17 +12,18 @@ import torch
 from torch import nn
 
 from hotlap.errors import Unsupported
-from hotlap.hf.checkpoints import bitsandbytes, compressed_tensors, fp8, gptq, mxfp4
+from hotlap.hf.checkpoints import bitsandbytes, compressed_tensors, fp8, grouped, mxfp4
 from hotlap.hf.checkpoints.views import NotAsStored
 from hotlap.layers.packed import PackedLinear, PackedWeight
 from hotlap.torch_compat import with_children
 
 # By transformers' `quant_method`. A reader gives what stands in for a layer, or None if that is not its library's.
 READERS: dict[str, Callable[[Any, torch.dtype], nn.Module | None]] = {
+    "awq": grouped.read,
     "bitsandbytes": bitsandbytes.read,
     "compressed-tensors": compressed_tensors.read,
     "fp8": fp8.read,
-    "gptq": gptq.read,
+    "gptq": grouped.read,
     "mxfp4": mxfp4.read,
 }
 _CURE = "load it dequantised, or a checkpoint in a format that hotlap knows"

@@ -1,4 +1,4 @@
-"""compressed-tensors' layers: symmetric 4-bit integers, and FP8 with a scale for each tensor, row, group or block."""
+"""compressed-tensors' layers: 4-bit integers, and FP8 with a scale for each tensor, row, group or block."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from hotlap.errors import Unsupported
 from hotlap.guard.origin import module_of
 from hotlap.hf.checkpoints.views import EVERY_ROW, NotAsStored, packed_view
 from hotlap.layers.packed import PackedLinear
+
+_FORMATS = {"int4": "int4", "asymmetric int4": "uint4", "float8": "fp8"}
 
 
 class UnpackingLinear(nn.Linear):
@@ -59,22 +61,24 @@ def read(layer: Any, dtype: torch.dtype) -> PackedLinear | None:
         raise Unsupported(f"is {status}, and not yet compressed")
     if getattr(layer, "weight_g_idx", None) is not None:
         raise Unsupported("has its groups in activation order")
-    codes = getattr(layer, "weight_packed" if kind == "int4" else "weight", None)
-    if codes is None or codes.dtype != (torch.int32 if kind == "int4" else torch.float8_e4m3fn):
+    codes = getattr(layer, "weight" if kind == "fp8" else "weight_packed", None)
+    if codes is None or codes.dtype != (torch.float8_e4m3fn if kind == "fp8" else torch.int32):
         raise Unsupported(f"is stored as {_plain(scheme.format)}")
     block_rows, group = _block(scheme.weights, layer.in_features)
-    packed = packed_view(kind, codes, layer.weight_scale, (layer.out_features, layer.in_features), group, block_rows)
+    shape = layer.out_features, layer.in_features
+    zeros = layer.weight_zero_point if kind == "uint4" else None
+    packed = packed_view(kind, codes, layer.weight_scale, shape, group, block_rows, zeros=zeros)
     return PackedLinear(packed, layer.bias, dtype)
 
 
 def _format(scheme: Any) -> str:
     """The rounding of inputs to FP8 is left out, which only brings the results closer to the original model's."""
-    kind = _number_type(scheme.weights)
-    if kind not in ("int4", "float8") or not scheme.weights.symmetric:
-        raise Unsupported(f"has {'' if scheme.weights.symmetric else 'asymmetric '}{kind} weights")
+    kind = ("" if scheme.weights.symmetric else "asymmetric ") + _number_type(scheme.weights)
+    if kind not in _FORMATS:
+        raise Unsupported(f"has {kind} weights")
     if scheme.input_activations is not None and (inputs := _number_type(scheme.input_activations)) != "float8":
         raise Unsupported(f"rounds its inputs to {inputs}")
-    return "int4" if kind == "int4" else "fp8"
+    return _FORMATS[kind]
 
 
 def _block(weights: Any, inputs: int) -> tuple[int, int]:

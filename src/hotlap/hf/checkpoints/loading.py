@@ -1,17 +1,18 @@
 """Loads the checkpoints that transformers would unpack or rearrange, and keeps their tensors as they are stored.
 
-FP8, GPTQ and MXFP4 go through transformers' registry of quantisers. Afterwards the config names their own method again.
+AWQ, FP8, GPTQ and MXFP4 go through transformers' registry of quantisers. Afterwards the config has their method again.
 """
 
 import contextlib
 import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoConfig
+from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.quantizers import (
     AutoQuantizationConfig,
@@ -24,7 +25,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hotlap.errors import Unsupported
-from hotlap.hf.checkpoints import compressed_tensors, fp8, gptq, method_of, runnable
+from hotlap.hf.checkpoints import awq, compressed_tensors, fp8, gptq, method_of, runnable
+from hotlap.hf.checkpoints.grouped import GroupedLinear
 from hotlap.hf.checkpoints.mxfp4 import Mxfp4Experts
 from hotlap.hf.checkpoints.views import is_class
 from hotlap.hf.experts import experts_of
@@ -51,7 +53,7 @@ def from_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
     stored = getattr(config, "quantization_config", None)
     if "quantization_config" not in options and isinstance(stored, dict) and _needs_keeping(config, stored):
         try:
-            return auto_class.from_pretrained(name, **_keeping(config, options))
+            return _load_kept(auto_class, name, _keeping(config, options))
         except Unsupported as reason:
             log.warning("hotlap leaves this checkpoint to transformers, because %s.", reason)
     model = auto_class.from_pretrained(name, **options)
@@ -60,6 +62,17 @@ def from_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
             runnable(model)
             compressed_tensors.keep_packed(model)
     return model
+
+
+def _load_kept(auto_class: Any, name: Any, options: dict[str, Any]) -> Any:
+    """transformers only warns of a weight that it has not found, and leaves it random."""
+    model, info = auto_class.from_pretrained(name, **options | {"output_loading_info": True})
+    grouped = {path for path, layer in model.named_modules() if isinstance(layer, GroupedLinear)}
+    astray = [key for key in info["missing_keys"] if key.rpartition(".")[0] in grouped]
+    astray += [key for key in info["unexpected_keys"] if key.endswith(".qweight")]
+    if astray:
+        raise Unsupported(f"its config and its weights disagree on whether there is {min(astray)}")
+    return (model, info) if options.get("output_loading_info") else model
 
 
 def _keeping(config: Any, options: dict[str, Any]) -> dict[str, Any]:
@@ -77,9 +90,10 @@ def _needs_keeping(config: Any, stored: dict[str, Any]) -> bool:
         return not (torch.cuda.is_available() and torch.cuda.get_device_capability() >= _FP8_UNITS)
     if stored.get("quant_method") == "mxfp4":
         return config.model_type == "gpt_oss"  # type: ignore[no-any-return]
-    return stored.get("quant_method") == "gptq"
+    return stored.get("quant_method") in ("awq", "gptq")
 
 
+@register_quantization_config("hotlap-awq")
 @register_quantization_config("hotlap-fp8")
 @register_quantization_config("hotlap-gptq")
 @register_quantization_config("hotlap-mxfp4")
@@ -99,28 +113,57 @@ class Keeping(HfQuantizer):
         return True
 
 
-@register_quantizer("hotlap-gptq")
-class KeepingGptq(Keeping):
+class KeepingGroups(Keeping):
+    """GPTQ and AWQ pack the matrices in the text model's blocks."""
+
+    title: str
+    layer_class: Callable[[nn.Linear, Any], GroupedLinear]
+    variant_of: Callable[[dict[str, Any]], str | None]
+
     def __init__(self, keep: Keep, **options: Any) -> None:
-        if variant := gptq.variant_of(keep.stored):
-            raise Unsupported(f"it is GPTQ with {variant}")
+        if variant := self.variant_of(keep.stored):
+            raise Unsupported(f"it is {self.title} with {variant}")
         super().__init__(keep, **options)
 
+    def knows(self, model: Any) -> bool:
+        return hasattr(model.get_decoder(), "layers") and not experts_of(model)
+
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        """GPTQ packs every matrix in the text model's blocks."""
-        blocks = getattr(model.get_decoder(), "layers", None)
-        if blocks is None or experts_of(model):
-            raise Unsupported(f"it is GPTQ of a {model.config.model_type} model")
-        for path, layer in list(blocks.named_modules()):
-            if type(layer) is nn.Linear:
-                blocks.set_submodule(path, gptq.GptqLinear(layer, self.quantization_config.group_size))
+        if not self.knows(model):
+            raise Unsupported(f"it is {self.title} of a {model.config.model_type} model")
+        in_blocks = set(model.get_decoder().layers.modules())
+        left_dense = getattr(self.quantization_config, "modules_to_not_convert", None)
+        for path, layer in list(model.named_modules()):
+            if type(layer) is nn.Linear and layer in in_blocks and should_convert_module(path, left_dense):
+                model.set_submodule(path, self.layer_class(layer, self.quantization_config))
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for path, layer in model.named_modules():
-            if isinstance(layer, gptq.GptqLinear):
+            if isinstance(layer, GroupedLinear):
                 with _named(path):
-                    layer.arrange(gptq.MIDDLE_ZEROS[self.quantization_config.format])
+                    if layer.qweight.is_meta:
+                        raise Unsupported("is offloaded")
+                    layer.arrange()
+                    layer.packed()  # It refuses sizes that the kernels cannot read.
         return model
+
+
+@register_quantizer("hotlap-gptq")
+class KeepingGptq(KeepingGroups):
+    title = "GPTQ"
+    layer_class = gptq.GptqLinear
+    variant_of = staticmethod(gptq.variant_of)
+
+
+@register_quantizer("hotlap-awq")
+class KeepingAwq(KeepingGroups):
+    title = "AWQ"
+    layer_class = awq.AwqLinear
+    variant_of = staticmethod(awq.variant_of)
+
+    def knows(self, model: Any) -> bool:
+        """In some families, AWQ also scales the activation function."""
+        return super().knows(model) and model.config.model_type not in AWQ_SCALES_MAPPINGS
 
 
 @register_quantizer("hotlap-mxfp4")

@@ -28,6 +28,7 @@ def packed_view(
     block_rows: int = 1,
     table: torch.Tensor | None = None,
     nested: Nested | None = None,
+    zeros: torch.Tensor | None = None,
 ) -> Packed:
     """`codes` and `scales` may have any shape that holds them row by row."""
     *stack, outputs, inputs = shape
@@ -44,5 +45,9 @@ def packed_view(
         raise Unsupported(f"has codes {list(codes.shape)} and scales {list(scales.shape)} for a weight {list(shape)}")
     if not (codes.is_contiguous() and scales.is_contiguous()) or codes.storage_offset() * codes.itemsize % 4:
         raise Unsupported("has weights that are not contiguous and aligned")
+    if zeros is not None:
+        wanted = torch.int32, (-(-outputs // WEIGHTS_PER_WORD[kind]), blocks[-1])
+        if (zeros.dtype, zeros.shape) != wanted or not zeros.is_contiguous():
+            raise Unsupported(f"has zero points {list(zeros.shape)} in {zeros.dtype} for a weight {list(shape)}")
     codes = codes.detach().view(-1).view(torch.int32).view(words)
-    return Packed(kind, codes, scales.detach().view(blocks), group, block_rows, table, nested)
+    return Packed(kind, codes, scales.detach().view(blocks), group, block_rows, table, nested, zeros)
