@@ -247,6 +247,29 @@ def test_a_second_turn_continues_the_callers_cache(kind):
     assert calls(model) == (2, 0), reasons(model)
 
 
+def failing_when_idle(schedule):
+    def checked(scheduler):
+        spans = schedule(scheduler)
+        assert spans or scheduler.running, "The engine would wait for ever."
+        return spans
+
+    return checked
+
+
+def test_the_first_images_may_come_in_a_later_turn_of_a_padded_batch(monkeypatch):
+    model, stock = pair("gemma3")
+    monkeypatch.setattr(Scheduler, "schedule", failing_when_idle(Scheduler.schedule))
+    both = processed(model, [30, "image", 2], [8, "image", 2])
+
+    def turns(model):
+        cache = {compat.cache_argument(model): DynamicCache(config=model.config)}
+        logits_of(model, 1, **{name: both[name][:, :30] for name in ("input_ids", "attention_mask")}, **cache)
+        return logits_of(model, **both, **cache)
+
+    torch.testing.assert_close(turns(model), turns(stock), **CLOSE)
+    assert calls(model) == (2, 0), reasons(model)
+
+
 def test_the_offsets_that_qwen_leaves_on_the_model_are_no_change_but_its_other_attributes_are():
     model, _ = pair("qwen3_vl")
     for _ in range(2):

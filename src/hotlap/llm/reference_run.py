@@ -212,7 +212,7 @@ class ReferenceRun:
 
     def replay(self, parts: MakesEngines, runners: Runners, steps: slice, as_drafts: bool = False) -> torch.Tensor:
         """The runners' logits when they are fed the same tokens. A padded prompt is also cut into chunks."""
-        num_tokens = self.prompt.inputs.numel() - sum(self.prompt.pads)
+        num_tokens = sum(self.prompt.end - pad for pad in self.prompt.pads)
         policy = {"max_tokens": min(MAX_TOKENS, num_tokens // 2 + 1)} if any(self.prompt.pads) else {}
         engine, sampler = forced(parts, runners, self.prompt, self.tokens[:, : steps.stop], as_drafts, **policy)
         engine.run()
