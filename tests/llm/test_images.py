@@ -1,5 +1,6 @@
 """Calls with images give stock's results on the fast path, or say why they ran the stock code."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -268,6 +269,18 @@ def test_the_first_images_may_come_in_a_later_turn_of_a_padded_batch(monkeypatch
 
     torch.testing.assert_close(turns(model), turns(stock), **CLOSE)
     assert calls(model) == (2, 0), reasons(model)
+
+
+@pytest.mark.parametrize("by_a_trainer", [False, True])
+def test_autocast_stays_out_of_the_verification(by_a_trainer):
+    model, stock = pair("qwen3_5", batch_sizes=[1])
+    single, autocast = processed(model, ONE), torch.autocast(DEVICE, torch.bfloat16)
+    if by_a_trainer:
+        model.forward = autocast(model.forward)
+    with contextlib.nullcontext() if by_a_trainer else autocast:
+        got = logits_of(model, **single)
+    torch.testing.assert_close(got[:, 0], logits_of(stock, 1, **single)[:, 0], rtol=0.2, atol=0.2)
+    assert calls(model) == (1, 0), reasons(model)
 
 
 def test_the_offsets_that_qwen_leaves_on_the_model_are_no_change_but_its_other_attributes_are():

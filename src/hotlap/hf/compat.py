@@ -58,6 +58,13 @@ def set_states(layer: Any, inputs: torch.Tensor, state: torch.Tensor, length: in
         layer.cumulative_length_linear.fill_(length)
 
 
+def widen_states(cache: Any, dtype: torch.dtype) -> None:
+    """A recurrent layer rounds each later state to the dtype of its first, which autocast may have lowered."""
+    for layer in filter(is_recurrent, cache.layers):
+        for states in (layer.conv_states, layer.recurrent_states):
+            states[0] = states[0].to(torch.promote_types(states[0].dtype, dtype))
+
+
 def positions_of(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
 

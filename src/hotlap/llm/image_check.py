@@ -14,6 +14,7 @@ from hotlap.hf import compat
 from hotlap.hf.experts import with_experts_by
 from hotlap.hf.images import ImagePrompt, Prefilled, takes_images
 from hotlap.hf.options import Prompt
+from hotlap.hf.trainers import unmarked
 from hotlap.llm.late_checks import STEPS, LateChecks, unless_out_of_memory
 from hotlap.llm.mixture_check import ReferenceRuns
 from hotlap.llm.plan import Plan
@@ -50,7 +51,7 @@ def _verified(checks: LateChecks, prompt: Prompt, images: ImagePrompt, prefilled
     runs = ReferenceRuns(parts, functools.partial(_continued, parts.for_decode.model, prompt, images, prefilled))
     runs.expected = runs.stock  # A quantised twin has made the steps already.
     try:
-        with inference(parts.model.device):
+        with unmarked(parts.model), inference(parts.model.device):
             return checks.judge(runs, DECODE)
     except torch.OutOfMemoryError:
         raise
@@ -65,7 +66,9 @@ def _continued(model: Any, prompt: Prompt, images: ImagePrompt, prefilled: Prefi
     tokens = random_prompt(model, STEPS, [0] * len(images.ids), seed)["input_ids"]
 
     def logits(reader: Any) -> torch.Tensor:
-        steps = compat.decode(reader, images.ids, tokens[:, :-1], images.with_cache(copy.deepcopy(prefilled.cache)))
+        cache = copy.deepcopy(prefilled.cache)
+        compat.widen_states(cache, model.dtype)
+        steps = compat.decode(reader, images.ids, tokens[:, :-1], images.with_cache(cache))
         return torch.stack([prefilled.logits, *steps], 1)
 
     reference = None
