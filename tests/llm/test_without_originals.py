@@ -9,13 +9,14 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import hotlap
 from hotlap.layers import linear
 from hotlap.llm.quantize import Quantized
 from hotlap.tuning.verify import relative_error
 from tests.models import DEVICE, calls, candidates, logits_of, prompts, reasons, tiny, winners
+from tests.vision_models import tiny_vlm
 
 IDS = prompts(7)["input_ids"]
 SIZES = {"hidden_size": 64, "intermediate_size": 96}  # whole groups
@@ -162,6 +163,12 @@ def test_save_pretrained_writes_an_ordinary_checkpoint_of_the_rounded_weights(tm
     assert_close(forward(loaded.to(DEVICE)), forward(model))
     model.generate(IDS, max_new_tokens=2)
     assert calls(model) == (1, 0), reasons(model)
+
+
+def test_save_pretrained_can_look_up_the_shapes_of_experts(tmp_path):
+    model = shrunk(tiny_vlm("qwen3_vl_moe"))
+    model.save_pretrained(tmp_path)
+    assert_close(forward(AutoModelForImageTextToText.from_pretrained(tmp_path).to(DEVICE)), forward(model))
 
 
 @pytest.mark.parametrize(("shape", "backend"), [slow("llama3", "fused"), ("gpt2", "eager"), slow("gpt_oss", "eager")])

@@ -24,7 +24,9 @@ class Original:
 
 
 def keep_original_state(stand_in: nn.Module, layer: nn.Module, name: str) -> None:
-    vars(stand_in)[_ATTRIBUTE] = Original(layer, name)
+    original = vars(stand_in)[_ATTRIBUTE] = Original(layer, name)
+    if type(layer) not in LINEAR:  # `save_pretrained` may ask `get_parameter` for the shapes of experts.
+        vars(stand_in).update(original.layer.named_parameters())
     stand_in.register_state_dict_post_hook(_write)
     stand_in.register_load_state_dict_pre_hook(_read)
 
