@@ -229,6 +229,18 @@ def test_an_adapter_trains_and_is_saved_but_cannot_be_merged(tmp_path):
     assert calls(model) == (4, 0), reasons(model)
 
 
+@pytest.mark.parametrize("saved", [None, ["patch_embedding"]])
+def test_a_refused_merge_leaves_the_layers_that_are_not_quantised_alone_too(saved):
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=saved)
+    model = shrunk(get_peft_model(tiny_vlm("llava"), config).eval())
+    keys = model.state_dict().keys()
+    for merge in (model.merge_and_unload, model.merge_adapter):
+        with pytest.raises(hotlap.HotlapError, match="cannot be merged"):
+            merge()
+    assert model.state_dict().keys() == keys and not any(getattr(one, "merged", False) for one in model.modules())
+    assert copy.deepcopy(model).unload().state_dict().keys() == tiny_vlm("llava").state_dict().keys()
+
+
 @pytest.mark.slow
 def test_peft_refuses_to_adapt_a_quantised_layer():
     with pytest.raises(ValueError, match=r"QuantizedLinear.* not supported"):

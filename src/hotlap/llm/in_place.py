@@ -1,6 +1,7 @@
 """Replaces a model's own layers by quantised ones, so that the original weights can be freed."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,6 +22,7 @@ from hotlap.tuning.verify import relative_error
 PROMPT_TOKENS = 128
 COMPARED_TOKENS = 32  # the prompt's last ones
 _ATTRIBUTE = "_hotlap_rounding"
+_UNLOAD = "unload_and_optionally_merge_module"  # which some of PEFT's layers have in place of `merge`
 
 
 class Rounding:
@@ -72,6 +74,10 @@ def quantize_in_place(
             if getattr(config, "tie_word_embeddings", False):  # The head is rounded, and the embedding is not.
                 assign(vars(config), "tie_word_embeddings", False)
                 assign(vars(model), "all_tied_weights_keys", {})
+        if any(compat.is_adapter(parent) for found in places.values() for parent, _ in found):
+            for adapter in filter(compat.can_be_disabled, model.modules()):
+                for method, refusal in _refusals(adapter).items():
+                    assign(vars(adapter), method, refusal)
         formats = formats_for(model, name)
         while formats:
             layer, own = formats.popitem()
@@ -79,9 +85,6 @@ def quantize_in_place(
             keep_original_state(stand_in, layer, own)
             for parent, child in places.pop(layer):
                 assign(parent._modules, child, stand_in)
-                if compat.is_adapter(parent):  # PEFT would add to a dequantised copy, and lose the adapter.
-                    assign(vars(parent), "merge", _refuse_merging)
-                    assign(vars(parent), "unmerge", _refuse_merging)
         assign(vars(model), _ATTRIBUTE, Rounding(name, before, _logits(model, ids)))
 
 
@@ -147,6 +150,18 @@ def _visit_while_called(block: nn.Module, device: torch.device) -> None:
 
     block.register_forward_pre_hook(arrive, prepend=True)
     block.register_forward_hook(leave)
+
+
+def _refusals(adapter: nn.Module) -> dict[str, Any]:
+    """PEFT would merge into a dequantised copy. It goes layer by layer, so those that could merge refuse too."""
+    methods = {"merge": _refuse_merging, "unmerge": _refuse_merging, _UNLOAD: functools.partial(_unload, adapter)}
+    return {name: method for name, method in methods.items() if hasattr(type(adapter), name)}
+
+
+def _unload(adapter: nn.Module, merge: bool, *args: Any, **kwargs: Any) -> Any:
+    if merge:
+        _refuse_merging()
+    return getattr(type(adapter), _UNLOAD)(adapter, merge, *args, **kwargs)
 
 
 def _refuse_merging(*_: Any, **__: Any) -> NoReturn:
