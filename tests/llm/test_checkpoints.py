@@ -393,6 +393,25 @@ def test_images_leave_a_checkpoint_packed(tmp_path, kind):
     assert calls(model) == (3, 0), reasons(model)
 
 
+def test_from_pretrained_keeps_a_quantised_encoder_of_images_packed(tmp_path):
+    make = functools.partial(tiny_vlm, "llava", intermediate_size=64)
+    ignore = ["lm_head", "re:.*(vision_tower.*mlp|projector).*"]
+    _, dense = checkpoints.compressed_tensors(tmp_path, FP8 | {"strategy": "channel"}, make=make, ignore=ignore)
+    model = hotlap.tune(checkpoints.kept(tmp_path), strategy="eager", batch_sizes=[1])
+    call = processed(dense, [3, "image", 2])
+    hotlap.generate(model, [call], max_new_tokens=2)
+    torch.testing.assert_close(logits_of(model, **call), logits_of(dense, **call), rtol=2e-4, atol=2e-4)
+    assert calls(model) == (2, 0), reasons(model)
+
+
+def test_the_twin_leaves_no_hooks_on_the_model(tmp_path):
+    """An encoder of images chooses its features among the hidden states, which a second hook would record twice."""
+    model, _ = checkpoints.gptq(tmp_path)
+    model.config.output_hidden_states = True
+    hotlap.tune(model, strategy="eager", batch_sizes=[1])
+    assert len(model(**prompts(4)).hidden_states) == 1 + model.config.num_hidden_layers
+
+
 def test_another_library_falls_back_by_name():
     model = tiny()
     model.hf_quantizer = SimpleNamespace(quantization_config=SimpleNamespace(quant_method="aqlm"))

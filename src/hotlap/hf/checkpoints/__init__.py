@@ -16,6 +16,7 @@ from hotlap.hf.checkpoints import bitsandbytes, compressed_tensors, fp8, grouped
 from hotlap.hf.checkpoints.views import NotAsStored
 from hotlap.layers.packed import PackedLinear, PackedWeight
 from hotlap.torch_compat import with_children
+from hotlap.tuning.reference import detached
 
 # By transformers' `quant_method`. A reader gives what stands in for a layer, or None if that is not its library's.
 READERS: dict[str, Callable[[Any, torch.dtype], nn.Module | None]] = {
@@ -56,7 +57,8 @@ def runnable(model: Any) -> Any:
     )
     del twin.hf_quantizer
     vars(twin).pop("forward", None)  # A trainer's wrapper would call the model itself.
-    return twin
+    # transformers adds hooks when hidden states are first asked for, and notes that only on the module that was called.
+    return detached(twin)
 
 
 def is_kept_packed(model: nn.Module) -> bool:

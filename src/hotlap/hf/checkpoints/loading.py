@@ -11,7 +11,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.quantizers import (
@@ -50,6 +56,7 @@ def from_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
     config = options.get("config")
     if config is None:
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in _HUB_OPTIONS if key in options})
+    auto_class = auto_class or _auto_class_for(config)
     stored = getattr(config, "quantization_config", None)
     if "quantization_config" not in options and isinstance(stored, dict) and _needs_keeping(config, stored):
         try:
@@ -62,6 +69,12 @@ def from_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
             runnable(model)
             compressed_tensors.keep_packed(model)
     return model
+
+
+def _auto_class_for(config: Any) -> Any:
+    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def _load_kept(auto_class: Any, name: Any, options: dict[str, Any]) -> Any:
