@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from hotlap.engine.batch import MAX_ROWS, Batch, Shape
+from hotlap.engine.batch import MAX_ROWS, MAX_TOKENS, Batch, Shape
 from hotlap.engine.kv_cache import KVCache
 from hotlap.engine.runner import ModelRunner
 from hotlap.engine.sequence import Span
@@ -101,6 +101,12 @@ class FusedRunner(ModelRunner):
 
 def decode_shape(rows: int) -> Shape:
     return Shape(num_tokens=rows, num_seqs=rows, num_decodes=rows, num_logits=rows, max_query_len=1, max_seq_len=0)
+
+
+def long_shapes() -> list[Shape]:
+    """For the steps that have no CUDA graph: a prompt beside a decoding row, just past each power of two."""
+    lengths = [2**power for power in range(PROMPT_TOKENS[-1].bit_length() - 1, MAX_TOKENS.bit_length())]
+    return [Shape(1 + one, 2, num_decodes=1, num_logits=2, max_query_len=one, max_seq_len=0) for one in lengths]
 
 
 def _prompt_shape(tokens: int) -> Shape:

@@ -1,14 +1,17 @@
 """Which launch settings a fused model's kernels get, for a batch of any shape."""
 
+from collections.abc import Hashable
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from hotlap.engine.batch import Shape
+from hotlap.kernels.linear import batch_block
 from hotlap.kernels.packed import Weight
 from hotlap.kernels.search import first_of
 from hotlap.kernels.settings import Card, Options, Settings, split_for_drafts, split_for_prompts, splits_for
 from hotlap.layers.attention import Attention
+from hotlap.layers.moe import Routed
 
 SMALL_BATCH = 16  # From 2 rows to this many, the matrix kernels are the same.
 
@@ -63,6 +66,12 @@ class Launch:
             settings[role] = searched[role] if searched else splits_for(self.card, rows, heads, self.dtype)[0]
             settings[f"varlen_{role}"] = split_for_varlen(self.card, heads, self.dtype)
         return settings
+
+    def kernels_of(self, shape: Shape) -> Hashable:
+        """Equal for shapes that run the same compiled kernels."""
+        tokens = shape.num_tokens
+        groups = frozenset(one.token_block(tokens, self.dtype) for one in self.products if isinstance(one, Routed))
+        return shape.num_decodes > 0, shape.max_query_len > 1, batch_block(tokens), groups, str(self.settings(shape))
 
 
 def _kernel_rows(rows: int) -> int:

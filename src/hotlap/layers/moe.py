@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from hotlap.kernels.expert_settings import expert_tiles
-from hotlap.kernels.experts import Experts, routed_experts
+from hotlap.kernels.experts import Experts, routed_experts, token_block
 from hotlap.kernels.norm import Norm, Update, normalize, settle
 from hotlap.kernels.packed import Weight
 from hotlap.kernels.routing import Routing
@@ -31,6 +31,9 @@ class Routed:
 
     def options(self, card: Card, rows: int, dtype: torch.dtype) -> Options:
         return {role: expert_tiles(card, rows, role, self.experts, dtype, self.routing.top_k) for role in ROLES}
+
+    def token_block(self, rows: int, dtype: torch.dtype) -> int:
+        return token_block(rows, self.routing.top_k, len(self.experts.down.weight), dtype)
 
     def parts(self, x: torch.Tensor, logits: torch.Tensor, step: Step) -> torch.Tensor:
         up_tile, down_tile = (step.settings[role] for role in ROLES)

@@ -18,12 +18,11 @@ from hotlap.engine.mode import inference
 from hotlap.engine.sequence import Sequence as TokenSequence
 from hotlap.engine.sequence import Span
 from hotlap.errors import Unsupported
-from hotlap.kernels.linear import batch_block
 from hotlap.kernels.search import each_option, fastest, run_in_threads
 from hotlap.kernels.settings import INTERPRETED, Card, Settings
 from hotlap.layers.attention import Attention
 from hotlap.layers.base import Layer, pieces_of
-from hotlap.layers.decoder import DECODE_ROWS, FusedRunner, decode_shape
+from hotlap.layers.decoder import DECODE_ROWS, FusedRunner, decode_shape, long_shapes
 from hotlap.layers.delta_net import DeltaNet
 from hotlap.layers.launch import Product
 from hotlap.models.mixed_adapters import with_mixed_adapters
@@ -81,8 +80,8 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     jobs = [
         sample.idle(decode_shape(rows), settings) for rows in sizes for settings in each_option(launch.options(rows))
     ]
-    shapes = [*runner.prefill_buckets(), *runner.decode_buckets(decode_rows)]
-    distinct = {(one.num_decodes > 0, batch_block(one.num_tokens), str(launch.settings(one))): one for one in shapes}
+    shapes = [*runner.prefill_buckets(), *runner.decode_buckets(decode_rows), *reversed(long_shapes())]
+    distinct = {launch.kernels_of(one): one for one in shapes}  # Of long ones that are alike, the shortest stays.
     jobs += [sample.idle(shape, launch.settings(shape)) for shape in distinct.values()]
     synchronize(spec.device)  # The threads may be on another stream.
     run_in_threads([*sampler_launches(runner.decoder.head.out_features, spec), *jobs])
@@ -119,10 +118,11 @@ class Sample:
     def idle(self, shape: Shape, settings: Settings) -> Callable[[], object]:
         """A step with no sequence in it, which is enough to compile its kernels."""
         batch = InputBuffers(self.cache.num_groups, self.cache.spec.device).load([], shape)
+        head_settings = settings if shape.max_query_len == 1 else None
 
         def step() -> None:
             with inference(self.cache.spec.device):
-                self.runner.logits(self.runner(batch, self.cache, settings), settings if shape.num_decodes else None)
+                self.runner.logits(self.runner(batch, self.cache, settings), head_settings)
 
         return step
 
