@@ -7,8 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.conftest import HAS_GPU
+
 
 @pytest.mark.slow
+@pytest.mark.skipif(HAS_GPU, reason="with a GPU, no test runs in the interpreter")
 def test_some_kernels_pass_in_the_interpreter_as_triton_ships_it():
     chosen = "float16 and (test_linear or test_paged_attention or test_embed or last_norm)"
     done = subprocess.run(
