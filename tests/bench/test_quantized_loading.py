@@ -118,6 +118,8 @@ def test_the_server_puts_its_adapters_on_before_it_quantises(hotlap, checkpoint,
 
 @pytest.mark.parametrize("command", ["tune", "benchmark", "benchmark-all", "generate in --output out", "serve"])
 def test_it_needs_a_format(hotlap, folder, command):
+    if command == "serve":
+        pytest.importorskip("uvicorn")
     code, _, err = hotlap(*command.split(), "--model_id", "./missing", "--no_keep_original")
     assert code == 1 and "add --quantize" in err
 
