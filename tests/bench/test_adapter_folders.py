@@ -57,7 +57,8 @@ def test_the_commands_take_it(hotlap, adapted):
 
 
 @pytest.mark.slow
-def test_a_sweep_takes_it(hotlap, adapted):
+def test_a_sweep_takes_it(hotlap, adapted, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # for its workers
     words = ["--model_id", "lora", "--device", "cpu", "--backends", "eager", "--sequence_lengths", "2,2"]
     assert hotlap("benchmark-all", *words, "--iterations", 1, "--output", "rows.json")[0] == 0
     rows = json.loads(Path("rows.json").read_text())["rows"]

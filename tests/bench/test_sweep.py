@@ -70,6 +70,7 @@ def test_a_grid_runs_in_parallel_and_a_lack_of_memory_costs_only_its_rows(desk):
 
 @pytest.mark.slow
 def test_a_crash_costs_one_row_and_ctrl_c_ends_every_job(desk):
+    desk.env = hurried(desk.env)
     sweep = desk.sweep("--model_id", "one", "--device", "cpu", "--sequence_lengths", f"2,1 {ENDLESS} 3,1")
     until(lambda: f"aot static: {ENDLESS}" in sweep.err(), sweep.err)
     measuring(sweep)[0].kill()
