@@ -129,6 +129,33 @@ def test_a_detached_list_runs_on_slurm_and_is_resumed(desk):
     assert hotlap(*grab, "--partition", "nowhere")[1].endswith("0 of 3 succeeded, 1 failed, 2 cancelled\n")
 
 
+def test_a_list_whose_watcher_is_killed_runs_no_job_twice(desk, slurm):
+    desk.env = desk.env | {"XDG_STATE_HOME": str(desk.folder / "home")}
+    gate = "until [ -e go ]; do sleep 0.1; done"
+    lines = [f"echo a >>runs; echo early; {gate}; echo late", f"echo b >>runs; {gate}; test -e mended"]
+    (desk.folder / "jobs.txt").write_text("\n".join(lines))
+    runs = desk.folder / "runs"
+    grab = ["grab", "--executor", "slurm", "--jobs", "jobs.txt"]
+    first = desk.start(*grab)
+    until(lambda: first.err().count("submitted") == 2 and "running" in first.err(), first.err)
+    first.kill()
+    first.wait(60)
+    jobs = " ".join(re.findall(r"submitted Slurm job (\d+)", first.err()))
+
+    for more in ([], ["--resume"]):
+        refused = desk.start(*grab, *more)
+        assert refused.wait(60) == 1 and f"`scancel {jobs}`" in refused.err(), refused.err()
+
+    (desk.folder / "go").touch()
+    until(lambda: not slurm("squeue", "-h"))
+    (desk.folder / "mended").touch()
+    again = desk.start(*grab, "--resume")
+    assert (again.wait(120), again.out()) == (0, "1 of 1 succeeded, 1 had succeeded before\n"), again.err()
+    assert sorted(runs.read_text().split()) == ["a", "b", "b"]
+    assert [log.read_text() for log in desk.folder.glob("*.logs/*/1.log")] == ["early\nlate\n"]
+    assert not list(desk.folder.glob("*.logs/*/.*"))
+
+
 def test_a_job_that_slurm_refuses_is_a_clear_error(desk):
     grab = desk.start("grab", "--executor", "slurm", "--partition", "nowhere", "--", "true")
     assert grab.wait(120) == 1 and "invalid partition" in grab.err() and "Traceback" not in grab.err()

@@ -3,19 +3,27 @@
 import json
 import os
 import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hotlap.errors import HotlapError
-from hotlap.gpus import slurm
+from hotlap.gpus import joblist, slurm, unwatched
+
+from .test_properties import json_values, quick
 
 STUB = f"""#!{sys.executable} -S
 import json, os, sys
 name = sys.argv[0]
 with open(name + ".call", "w") as file:
     json.dump([sys.argv[1:], dict(os.environ)], file)
-print(open(name + ".answer").read())
+answer = open(name + ".answer").read()
+sys.exit(answer) if "error:" in answer else print(answer)
 """
 
 
@@ -103,3 +111,44 @@ def test_a_preempted_job_that_is_requeued_has_not_ended(cluster):
 def test_an_array_is_refused(cluster):
     with pytest.raises(HotlapError, match="several times"):
         cluster.submit("array=1-3")
+
+
+def left_behind(logs):
+    """The folder of a list's job that succeeded after its watcher was killed."""
+    folder = unwatched.folder_for(logs / "run" / "1.log")
+    folder.mkdir(parents=True)
+    unwatched.leave_note(folder, "train", slurm.Submission("7", "gpu"))
+    (folder / "status").write_text("0\n")
+    return folder
+
+
+def test_an_unwatched_job_counts_once_slurm_says_that_it_has_ended(cluster):
+    logs = cluster.folder / "logs"
+    left_behind(logs)
+    successes = joblist.Successes(logs)
+    twice = {1: "train", 2: "train"}
+    for answer, cause in [("error: no controller", "can't say"), ("PENDING", "`scancel --clusters=gpu 7`")]:
+        cluster.answer("squeue", answer)
+        with pytest.raises(HotlapError, match=cause):
+            unwatched.settle(logs, successes)
+    assert successes.missing(twice) == twice
+
+    cluster.answer("squeue", "error: Invalid job id specified")
+    for _ in range(2):
+        unwatched.settle(logs, successes)
+        assert successes.missing(twice) == {2: "train"}
+
+
+@quick
+@given(field=st.sampled_from(["version", "id", "cluster"]), value=json_values, cut=st.integers(0, 200))
+def test_a_damaged_note_of_an_unwatched_job_counts_no_success(field, value, cut):
+    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", name)
+        logs = Path(name)
+        note = left_behind(logs) / "submitted.json"
+        note.write_text(json.dumps(json.loads(note.read_text()) | {field: value})[:cut])
+        successes = joblist.Successes(logs)
+        with suppress(HotlapError):
+            unwatched.settle(logs, successes)
+        os.close(successes.descriptor)
+        assert successes.missing({1: "train"}) == {1: "train"}

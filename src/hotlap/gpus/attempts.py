@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from hotlap.errors import HotlapError, describe
+from hotlap.gpus import unwatched
 from hotlap.gpus.command import shell
 from hotlap.gpus.family import identity
 from hotlap.gpus.history import JobRecord, State
@@ -84,9 +85,10 @@ class SlurmAttempt:
         self.record = record
         self._cancelled = False
         log = Path(record.log)
-        self._folder = log.with_name(f".{log.stem}")
+        self._folder = unwatched.folder_for(log)
         self._folder.mkdir()
         self._job = SlurmJob([shell(), "-c", "--", record.command], gpus, options, self._folder, log)
+        unwatched.leave_note(self._folder, record.command, self._job.submission)
         record.state = State.WAITING
 
     def poll(self) -> None:

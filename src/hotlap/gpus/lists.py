@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from hotlap.errors import HotlapError
-from hotlap.gpus import background, history, joblist, launch
+from hotlap.gpus import background, history, joblist, launch, unwatched
 from hotlap.gpus.allocation import pointing_at
 from hotlap.gpus.attempts import Attempt, LocalAttempt, SlurmAttempt
 from hotlap.gpus.command import Command, refuse_ending_tmux, shell
@@ -95,6 +95,7 @@ def run_list(request: Request, options: ListOptions) -> NoReturn:
     for warning in joblist.check(commands, str(options.path), programs=options.slurm is None):
         say(f"warning: {warning}")
     successes = joblist.Successes(options.logs)
+    unwatched.settle(options.logs, successes)
     left = successes.missing(commands) if options.resume else commands
     folder = options.logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     try:

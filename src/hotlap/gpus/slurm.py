@@ -21,6 +21,7 @@ _LOOK_SECONDS = 2.0  # between questions to the controller, which everyone share
 _LATE_FILES_SECONDS = 75.0  # NFS may hide a new file for 60 s.
 _RAN_TO_ITS_END = {"COMPLETED", "FAILED", "gone"}
 _CUT_SHORT = {"BOOT_FAIL", "CANCELLED", "DEADLINE", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
+ENDED = _RAN_TO_ITS_END | _CUT_SHORT
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task"}
 _REFUSED = {
     "array": "would run the command several times",
@@ -64,6 +65,27 @@ class SlurmOptions:
         return cls(sbatch)
 
 
+@dataclass(frozen=True)
+class Submission:
+    """How Slurm knows a job."""
+
+    id: str
+    cluster: str  # empty for the default one
+
+    @property
+    def options(self) -> list[str]:
+        return [f"--clusters={self.cluster}"] if self.cluster else []
+
+    def state(self) -> str | None:
+        """It is "gone" once Slurm has forgotten the job, and None if Slurm does not answer."""
+        # Not sacct, which some clusters lack.
+        answer = _ask("squeue", *self.options, "--noheader", "--states=all", "--format=%T", f"--jobs={self.id}")
+        states = [line.strip() for line in answer.stdout.splitlines() if line.strip() and "CLUSTER:" not in line]
+        if states:
+            return states[0]
+        return "gone" if answer.returncode == 0 or "Invalid job id" in answer.stderr else None
+
+
 class SlurmJob:
     """A command that runs once. `folder` is a new one, on a file system that the nodes share."""
 
@@ -78,9 +100,8 @@ class SlurmJob:
         self._state = ""
         self._next_look = 0.0
         self._ended_at: float | None = None
-        self._id, cluster = _submit(command, gpus, options, folder.resolve())
-        self._cluster = [f"--clusters={cluster}"] if cluster else []
-        say(f"submitted Slurm job {self._id}")
+        self.submission = _submit(command, gpus, options, folder.resolve())
+        say(f"submitted Slurm job {self.submission.id}")
 
     def poll(self) -> int | None:
         """Pass on new output. Return the exit status once the job has ended; `ending` then says how."""
@@ -94,7 +115,7 @@ class SlurmJob:
 
     def cancel(self) -> None:
         if not self.ending:
-            _ask("scancel", *self._cluster, self._id)
+            _ask("scancel", *self.submission.options, self.submission.id)
 
     def _outcome(self) -> int | None:
         """Only Slurm knows whether a command that has ended will be run again."""
@@ -102,7 +123,7 @@ class SlurmJob:
         if now >= self._next_look:
             self._next_look = now + _LOOK_SECONDS
             self._look()
-        if self._state not in _RAN_TO_ITS_END | _CUT_SHORT:
+        if self._state not in ENDED:
             self._ended_at = None
             return None
         if self._ended_at is None:
@@ -110,30 +131,18 @@ class SlurmJob:
         if self._state in _CUT_SHORT:
             if now < self._ended_at + 2 * _LOOK_SECONDS:  # A job may show such a state just before it is requeued.
                 return None
-        elif (code := self._status()) is not None:
-            self.ending = f"Slurm job {self._id} ended with status {code}"
+        elif (code := exit_status(self.folder)) is not None:
+            self.ending = f"Slurm job {self.submission.id} ended with status {code}"
             return code
         elif now < self._ended_at + _LATE_FILES_SECONDS:
             return None
-        self.ending = f"Slurm job {self._id} ended early ({self._state}){self._last_words()}"
-        return self._status() or 1
+        self.ending = f"Slurm job {self.submission.id} ended early ({self._state}){self._last_words()}"
+        return exit_status(self.folder) or 1
 
     def _look(self) -> None:
-        # Not sacct, which some clusters lack.
-        answer = _ask("squeue", *self._cluster, "--noheader", "--states=all", "--format=%T", f"--jobs={self._id}")
-        states = [line.strip() for line in answer.stdout.splitlines() if line.strip() and "CLUSTER:" not in line]
-        if states:
-            self._state = states[0]
-        elif answer.returncode == 0 or "Invalid job id" in answer.stderr:
-            self._state = self._state if self._state in _CUT_SHORT else "gone"
-
-    def _status(self) -> int | None:
-        with suppress(OSError):  # A change to the folder makes NFS forget which files were missing.
-            (self.folder / "probe").touch()
-            (self.folder / "probe").unlink()
-        with suppress(OSError, ValueError):
-            return int((self.folder / "status").read_text())
-        return None
+        state = self.submission.state()
+        if state and not (state == "gone" and self._state in _CUT_SHORT):
+            self._state = state
 
     def _last_words(self) -> str:
         with suppress(OSError, IndexError):
@@ -155,13 +164,23 @@ class SlurmJob:
                 self._relayed[name] = file.tell()
 
 
+def exit_status(folder: Path) -> int | None:
+    """Of the command of the job with this folder, if it ran to its end."""
+    with suppress(OSError):  # A change to the folder makes NFS forget which files were missing.
+        (folder / "probe").touch()
+        (folder / "probe").unlink()
+    with suppress(OSError, ValueError):
+        return int((folder / "status").read_text())
+    return None
+
+
 def require_slurm() -> None:
     if not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
         raise HotlapError("--executor slurm: Slurm's commands are not on PATH, so run it on the cluster's login node")
 
 
-def _submit(command: Sequence[str], gpus: int, options: SlurmOptions, folder: Path) -> tuple[str, str]:
-    """The job's id and its cluster. Options go on the command line, where they outrank SBATCH_* variables."""
+def _submit(command: Sequence[str], gpus: int, options: SlurmOptions, folder: Path) -> Submission:
+    """Options go on the command line, where they outrank SBATCH_* variables."""
     require_slurm()
     sbatch = dict(options.sbatch)
     if gpus and _GPU_OPTIONS.isdisjoint(sbatch):
@@ -182,7 +201,7 @@ def _submit(command: Sequence[str], gpus: int, options: SlurmOptions, folder: Pa
         raise HotlapError(f"Slurm refused the job, so check its options: {said}")
     if said:
         say(said)
-    return match[1], match[2] or ""
+    return Submission(match[1], match[2] or "")
 
 
 def _job_environment() -> dict[str, str]:
