@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from rich.text import Text
 
-from hotlap.bench.images import ImagePrompt
+from hotlap.bench.images import ImageTurn
 from hotlap.bench.spec import Form
 from hotlap.errors import HotlapError
 from hotlap.hf.compat import positions_of
@@ -32,11 +32,11 @@ class Answer:
 
 
 class Question:
-    def __init__(self, config: Any, tokenizer: Any, prompt: str | ImagePrompt, new_tokens: int) -> None:
+    def __init__(self, config: Any, tokenizer: Any, prompt: str | ImageTurn, new_tokens: int) -> None:
         """Without a tokenizer, the prompt's bytes serve as its tokens."""
         self.tokenizer, text = tokenizer, config.get_text_config()
-        self.image = prompt if isinstance(prompt, ImagePrompt) else None
-        if isinstance(prompt, ImagePrompt):
+        self.image = prompt if isinstance(prompt, ImageTurn) else None
+        if isinstance(prompt, ImageTurn):
             self.ids = prompt.ids
         elif tokenizer is None:
             self.ids = [byte % text.vocab_size for byte in prompt.encode()]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hotlap.bench.images import ImagePrompt, read_image
+from hotlap.bench.images import ImageTurn, read_image
 from hotlap.bench.spec import Lengths, ModelSpec, Scenario, Workload
 from hotlap.bench.workloads import padded_length, request_lengths
 from hotlap.errors import HotlapError
@@ -16,7 +16,7 @@ class Checked(NamedTuple):
     config: Any
     scenario: Scenario  # with the mean length of its prompts, if it has any
     prompts: list[list[int]] | None
-    image: ImagePrompt | None = None
+    image: ImageTurn | None = None
 
 
 def check_model(spec: ModelSpec, backends: Sequence[str] | None, lengths: Sequence[Lengths] = ()) -> Any:
@@ -45,13 +45,13 @@ def checked(spec: ModelSpec, scenario: Scenario) -> Checked:
     return Checked(config, replace(scenario, lengths=[load]), prompts)
 
 
-def checked_image(spec: ModelSpec, config: Any, path: Path, text: str, further_tokens: int) -> ImagePrompt:
+def checked_image(spec: ModelSpec, config: Any, path: Path, text: str, further_tokens: int) -> ImageTurn:
     from hotlap.bench.loading import load_processor, takes_images
     from hotlap.hf.compat import positions_of
 
     if not takes_images(config):
         raise HotlapError(f'"{spec.model_id}" takes only text: leave --image out, or give a vision-language model')
-    prompt = ImagePrompt(load_processor(spec), read_image(path), text)
+    prompt = ImageTurn(load_processor(spec), read_image(path), text)
     if (needed := prompt.length + further_tokens) > (positions := positions_of(config)):
         raise HotlapError(
             f'with --image "{path}" the call needs {needed} positions, but "{spec.model_id}" has {positions}: '

@@ -50,7 +50,7 @@ def as_shown(image: Any) -> Any:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
-class ImagePrompt:
+class ImageTurn:
     """A user's turn of an image and a text, as the model's processor prepares it."""
 
     def __init__(self, processor: Any, image: Any, text: str) -> None:

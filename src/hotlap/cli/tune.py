@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hotlap.bench.images import ImagePrompt, read_image
+from hotlap.bench.images import ImageTurn, read_image
 from hotlap.bench.limits import MOST_TOKENS
 from hotlap.bench.spec import Form, ModelSpec
 from hotlap.cli import options
@@ -115,7 +115,7 @@ def tune(
 
 def _checked(
     spec: ModelSpec, backends: list[str] | None, image: Path | None, text: str
-) -> tuple[Any, ImagePrompt | None]:
+) -> tuple[Any, ImageTurn | None]:
     """Return the config, and the prompt if it has an image."""
     from hotlap.bench.check import check_model, checked_image
 

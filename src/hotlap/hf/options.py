@@ -19,10 +19,10 @@ from hotlap.hf.images import (
     PIXELS,
     Prefilled,
     hand_over,
+    has_image_path,
     has_images,
     may_pass_table,
     next_positions,
-    takes_images,
 )
 
 CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
@@ -116,7 +116,7 @@ def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[...
 
 def _other_inputs(model: Any, inputs: dict[str, Any]) -> list[str]:
     names = [name for name, value in inputs.items() if value is not None and name not in _MODEL_ARGUMENTS]
-    if takes_images(model):
+    if has_image_path(model):
         return [name for name in names if name not in IMAGE_INPUTS]
     if set(names) & set(PIXELS):
         raise Unsupported(f"images are not served for the model type {model.config.model_type}")
