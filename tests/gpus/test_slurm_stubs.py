@@ -139,6 +139,27 @@ def test_an_unwatched_job_counts_once_slurm_says_that_it_has_ended(cluster):
         assert successes.missing(twice) == {2: "train"}
 
 
+@pytest.mark.parametrize(
+    ("state", "shows_at", "waited", "missing"),
+    [("COMPLETED", 60, 60, {}), ("COMPLETED", None, 75, {1: "train"}), ("CANCELLED", None, 0, {1: "train"})],
+)
+def test_an_unwatched_jobs_status_may_show_late(cluster, monkeypatch, state, shows_at, waited, missing):
+    logs = cluster.folder / "logs"
+    status = left_behind(logs) / "status"
+    status.unlink()
+
+    def sleep(seconds):
+        cluster.now += seconds
+        if cluster.now == shows_at:
+            status.write_text("0\n")
+
+    monkeypatch.setattr(unwatched, "time", SimpleNamespace(monotonic=lambda: cluster.now, sleep=sleep))
+    cluster.answer("squeue", state)
+    successes = joblist.Successes(logs)
+    unwatched.settle(logs, successes)
+    assert (cluster.now, successes.missing({1: "train"})) == (waited, missing)
+
+
 @quick
 @given(field=st.sampled_from(["version", "id", "cluster"]), value=json_values, cut=st.integers(0, 200))
 def test_a_damaged_note_of_an_unwatched_job_counts_no_success(field, value, cut):

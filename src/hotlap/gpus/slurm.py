@@ -18,7 +18,7 @@ from hotlap.gpus.request import VISIBLE
 from hotlap.gpus.text import plain
 
 _LOOK_SECONDS = 2.0  # between questions to the controller, which everyone shares
-_LATE_FILES_SECONDS = 75.0  # NFS may hide a new file for 60 s.
+LATE_FILES_SECONDS = 75.0  # NFS may hide a new file for 60 s.
 _RAN_TO_ITS_END = {"COMPLETED", "FAILED", "gone"}
 _CUT_SHORT = {"BOOT_FAIL", "CANCELLED", "DEADLINE", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT"}
 ENDED = _RAN_TO_ITS_END | _CUT_SHORT
@@ -134,7 +134,7 @@ class SlurmJob:
         elif (code := exit_status(self.folder)) is not None:
             self.ending = f"Slurm job {self.submission.id} ended with status {code}"
             return code
-        elif now < self._ended_at + _LATE_FILES_SECONDS:
+        elif now < self._ended_at + LATE_FILES_SECONDS:
             return None
         self.ending = f"Slurm job {self.submission.id} ended early ({self._state}){self._last_words()}"
         return exit_status(self.folder) or 1

@@ -3,13 +3,15 @@
 import json
 import re
 import shutil
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from hotlap.errors import HotlapError
 from hotlap.gpus.joblist import Successes
-from hotlap.gpus.slurm import ENDED, Submission, exit_status
+from hotlap.gpus.progress import say
+from hotlap.gpus.slurm import ENDED, LATE_FILES_SECONDS, Submission, exit_status
 
 VERSION = 1
 
@@ -49,11 +51,23 @@ def settle(logs: Path, successes: Successes) -> None:
         raise HotlapError(
             f"a list with its logs in {logs} still has jobs on Slurm: wait for them, or end them with `scancel {words}`"
         )
+    # A job that Slurm has forgotten ended minutes ago, and one that was cut short may have left no status.
+    _wait_for_statuses([job for job, state in zip(jobs, states, strict=True) if state in ("COMPLETED", "FAILED")])
     for job in jobs:
         try:
             _collect(job, successes)
         except OSError as error:
             raise HotlapError(f"can't keep logs in {logs} ({error.strerror}): mend that, and run it again") from None
+
+
+def _wait_for_statuses(jobs: list[_Job]) -> None:
+    """A shared file system may show them late, and a job without one would be run again."""
+    if late := [job for job in jobs if exit_status(job.folder) is None]:
+        ids = " ".join(job.submission.id for job in late)
+        say(f"waiting up to {LATE_FILES_SECONDS:.0f} s for the files of ended Slurm jobs: {ids}")
+        deadline = time.monotonic() + LATE_FILES_SECONDS
+        while time.monotonic() < deadline and any(exit_status(job.folder) is None for job in late):
+            time.sleep(1)
 
 
 def _collect(job: _Job, successes: Successes) -> None:
