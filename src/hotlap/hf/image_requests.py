@@ -9,7 +9,7 @@ import torch
 from transformers import ProcessorMixin
 
 from hotlap.errors import HotlapError, describe
-from hotlap.hf.images import IMAGE_INPUTS, PIXELS, TOKEN_TYPES, has_image_path, has_images
+from hotlap.hf.images import IMAGE_INPUTS, PIXELS, TOKEN_TYPES, can_serve_images, has_images
 
 _MEDIA = ("image", "image_url", "video", "audio")
 
@@ -41,7 +41,7 @@ def take_images(model: Any, request: dict[str, Any], kept: np.ndarray) -> Images
 
 def is_multimodal(model: Any) -> bool:
     """Some releases list no images among Qwen3.5's inputs."""
-    return has_image_path(model) or "image" in model.input_modalities
+    return can_serve_images(model) or "image" in model.input_modalities
 
 
 def without_batch_axis(values: Any) -> Any:

@@ -38,13 +38,13 @@ _ONE_TOKEN = {
 }  # fmt: skip
 
 
-def has_image_path(model: Any) -> bool:
+def can_serve_images(model: Any) -> bool:
     return model.config.model_type in IMAGE_MODELS
 
 
 def may_pass_table(model: Any, num_embeddings: int) -> bool:
     """Whether an id past its embeddings may mean something, such as an image's place."""
-    if not has_image_path(model):
+    if not can_serve_images(model):
         return hasattr(model.config, "text_config")
     placeholders = (getattr(model.config, f"{kind}_token_id", None) or 0 for kind in ("image", "video", "audio"))
     return max(placeholders) >= num_embeddings

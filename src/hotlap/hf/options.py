@@ -18,8 +18,8 @@ from hotlap.hf.images import (
     IMAGE_INPUTS,
     PIXELS,
     Prefilled,
+    can_serve_images,
     hand_over,
-    has_image_path,
     has_images,
     may_pass_table,
     next_positions,
@@ -116,7 +116,7 @@ def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[...
 
 def _other_inputs(model: Any, inputs: dict[str, Any]) -> list[str]:
     names = [name for name, value in inputs.items() if value is not None and name not in _MODEL_ARGUMENTS]
-    if has_image_path(model):
+    if can_serve_images(model):
         return [name for name in names if name not in IMAGE_INPUTS]
     if set(names) & set(PIXELS):
         raise Unsupported(f"images are not served for the model type {model.config.model_type}")

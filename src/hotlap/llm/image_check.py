@@ -12,7 +12,7 @@ from hotlap.engine.mode import inference
 from hotlap.errors import Unsupported, describe
 from hotlap.hf import compat
 from hotlap.hf.experts import with_experts_by
-from hotlap.hf.images import ImagePrompt, Prefilled, has_image_path
+from hotlap.hf.images import ImagePrompt, Prefilled, can_serve_images
 from hotlap.hf.options import Prompt
 from hotlap.hf.trainers import unmarked
 from hotlap.llm.late_checks import STEPS, LateChecks, unless_out_of_memory
@@ -27,7 +27,7 @@ NAME = "decoding after images"
 def check_images(plan: Plan, checks: LateChecks, example: Callable[[], tuple[Prompt, ImagePrompt]]) -> None:
     """Raise `Unsupported` if they need the stock code. `example` is asked for one of the call's prompts."""
     parts, model = plan.parts, plan.parts.model
-    if not has_image_path(model):
+    if not can_serve_images(model):
         raise Unsupported(f"images are not served for the model type {model.config.model_type}")
     if parts.cache != "static":
         raise Unsupported('the call has images, which needs tuning with cache="static"')
