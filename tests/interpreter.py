@@ -1,9 +1,13 @@
 """Cuts the time that Triton's interpreter takes, by leaving out work that has no effect or was done before."""
 
 import dataclasses
+import functools
+import inspect
 
 import triton.language as tl
 from triton.runtime import interpreter
+
+from tests.interpreter_replay import REPLAYED, replayed
 
 
 def speed_up():
@@ -22,9 +26,26 @@ def speed_up():
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    interpreter._patch_builtin = _patch_builtins
     _remember_types()
     # Outside debug mode, the results of these checks are thrown away.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def _patch_builtins(package, builder, scope):
+    for name, builtin in _interpreted_builtins(package):
+        scope.set_attr(package, name, builtin)
+
+
+@functools.cache
+def _interpreted_builtins(package):
+    """Triton searches the package for them at every launch."""
+
+    def plain(builtin):
+        return lambda *args, **kwargs: builtin(*args, **kwargs | {"_semantic": interpreter.interpreter_semantic})
+
+    found = inspect.getmembers(package, tl.core.is_builtin)
+    return [(name, (replayed if name in REPLAYED else plain)(builtin)) for name, builtin in found]
 
 
 def _remember_types():
