@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -24,6 +25,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Else each full collection walks through all that the test files import.
 
 
 @pytest.fixture(scope="session", autouse=True)

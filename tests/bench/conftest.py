@@ -37,7 +37,7 @@ class Desk:
     """A folder with two tiny models, and the commands that a test starts in it."""
 
     def __init__(self, folder):
-        self.folder, self.started, self.env = folder, [], dict(os.environ)
+        self.folder, self.started, self.env = folder, [], hurried(os.environ)
         for name in ("one", "two"):
             AutoConfig.for_model("llama", **BASE | {"max_position_embeddings": 10**7}).save_pretrained(folder / name)
 

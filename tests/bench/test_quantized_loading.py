@@ -22,7 +22,7 @@ from hotlap.llm import in_place
 from hotlap.llm.quantize import Quantized
 from hotlap.serve.files.settings import Settings
 from hotlap.torch_compat import TorchDispatchMode, tree_map_only
-from tests.bench.conftest import add_tokenizer, hurried
+from tests.bench.conftest import add_tokenizer
 from tests.models import calls, tiny
 
 SHAPES = Path(__file__).parents[2] / "benchmarks"
@@ -95,7 +95,6 @@ def test_benchmark_has_the_limit_of_the_quantised_bytes(hotlap, folder, handed_o
 
 @pytest.mark.slow
 def test_a_sweep_compares_it_with_the_original_model(desk):
-    desk.env = hurried(desk.env)
     process = desk.sweep("--model_id=one", "--sequence_lengths=2,2", "--device=cpu", *SHRUNK)
     assert process.wait(600) == 0, process.err()
     assert {(row["scenario"], row["quantize"]) for row in desk.rows()} == {("aot", "int8"), ("vanilla", "")}

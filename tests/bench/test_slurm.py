@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.bench.conftest import hurried
 from tests.gpus.machine import until
 
 pytestmark = pytest.mark.slow
@@ -75,7 +76,7 @@ def slurm():
 
 @pytest.fixture
 def desk(desk, slurm):
-    desk.env = slurm.env
+    desk.env = hurried(slurm.env)
     return desk
 
 

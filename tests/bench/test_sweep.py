@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 from dataclasses import replace
@@ -12,7 +13,6 @@ from hotlap.bench.results import Results
 from hotlap.bench.spec import Kind, Lengths, ModelSpec, Scenario
 from hotlap.bench.sweep import _remaining
 from hotlap.bench.worker import Task
-from tests.bench.conftest import hurried
 from tests.gpus.machine import until
 from tests.models import BASE
 
@@ -27,7 +27,9 @@ def measuring(process):
 @pytest.mark.slow
 def test_the_scenarios_are_compared_and_a_finished_sweep_resumes_to_nothing(desk):
     words = ["--model_id", "one", "--device", "cpu", "--sequence_lengths", "2,3", "--run_baseline"]
+    quick_start, desk.env = desk.env, dict(os.environ)  # One sweep starts as a user's does.
     sweep = desk.sweep(*words)
+    desk.env = quick_start
     assert sweep.wait() == 0, sweep.err()
     assert ".py:" not in sweep.err()  # as in another library's warning
     rows = desk.rows()
@@ -45,7 +47,6 @@ def test_the_scenarios_are_compared_and_a_finished_sweep_resumes_to_nothing(desk
 
 @pytest.mark.slow
 def test_a_grid_runs_in_parallel_and_a_lack_of_memory_costs_only_its_rows(desk):
-    desk.env = hurried(desk.env)
     for name in ("one", "two"):  # A million rows of these need terabytes.
         AutoConfig.for_model("llama", **BASE, head_dim=8192).save_pretrained(desk.folder / name)
     words = [
@@ -70,7 +71,6 @@ def test_a_grid_runs_in_parallel_and_a_lack_of_memory_costs_only_its_rows(desk):
 
 @pytest.mark.slow
 def test_a_crash_costs_one_row_and_ctrl_c_ends_every_job(desk):
-    desk.env = hurried(desk.env)
     sweep = desk.sweep("--model_id", "one", "--device", "cpu", "--sequence_lengths", f"2,1 {ENDLESS} 3,1")
     until(lambda: f"aot static: {ENDLESS}" in sweep.err(), sweep.err)
     measuring(sweep)[0].kill()
@@ -125,7 +125,6 @@ def test_a_file_without_the_fields_of_quantisation_resumes(tmp_path, suffix):
 
 @pytest.mark.slow
 def test_formats_are_an_axis_of_the_grid_and_share_the_vanilla_rows(desk):
-    desk.env = hurried(desk.env)
     words = ["--model_id", "one", "--device", "cpu", "--sequence_lengths", "2,3", "--output", "report.html"]
     sweep = desk.sweep(*words, "--quantize", "none, INT8")
     assert sweep.wait() == 0, sweep.err()

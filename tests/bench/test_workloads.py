@@ -17,7 +17,7 @@ from hotlap.bench.sweep import _remaining
 from hotlap.bench.worker import Task
 from hotlap.bench.workloads import parse_workloads, workload
 from hotlap.tuning.tables import as_text
-from tests.bench.conftest import SMALL, add_tokenizer, hurried
+from tests.bench.conftest import SMALL, add_tokenizer
 from tests.models import tiny
 
 RAGGED = [Lengths(3, 2), Lengths(9, 5), Lengths(6, 3)]
@@ -189,7 +189,6 @@ def test_a_sweep_of_prompts_that_began_in_batches_resumes_in_batches(hotlap, fol
 
 @pytest.mark.slow
 def test_a_sweep_compares_continuous_batching_with_padded_batches(desk):
-    desk.env = hurried(desk.env)
     add_tokenizer(desk.folder / "one")
     (desk.folder / "prompts.txt").write_text("a\nb b a\n")
     sweep = desk.sweep("--model_id", "one", "--device", "cpu", "--prompts", "prompts.txt", "--max_new_tokens", 2)

@@ -89,13 +89,13 @@ class Machine:
         self.driver()
         for index in range(8):
             self.card(index)
+        # Without bytecode, each start takes thrice as long.
         hidden = ("CUDA_", "SLURM_", "HOTLAP_", "FORCE_COLOR", "COLUMNS", "PYTHONDONTWRITEBYTECODE")
         self.env = {key: value for key, value in os.environ.items() if not key.startswith(hidden)}
         self.env |= {
             "HOTLAP_STATE_DIR": str(self.state),
             "XDG_STATE_HOME": str(root / "home"),
             "SIMULATED_GPUS": str(self._gpus),
-            "PYTHONPYCACHEPREFIX": str(root.parent / "bytecode"),  # without bytecode, each start takes thrice as long
             "LD_LIBRARY_PATH": ":".join(filter(None, [str(libraries), os.environ.get("LD_LIBRARY_PATH")])),
             "PYTHONPATH": ":".join(map(os.path.abspath, filter(None, os.environ.get("PYTHONPATH", "").split(":")))),
         }

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.bench.conftest import hurried
+
 from .machine import STAY, until
 
 SHARED = {"SLURM_JOB_ID": "7", "CUDA_VISIBLE_DEVICES": "2,5"}
@@ -26,7 +28,7 @@ def test_in_a_slurm_allocation_nothing_is_held(machine):
 def test_a_parallel_sweep_takes_a_card_for_each_job_and_waits_for_the_rest(machine):
     config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 12, "n_positions": 10**6, "vocab_size": 9}
     (machine.root / "config.json").write_text(json.dumps(config))
-    machine.env |= {"PYTHONPYCACHEPREFIX": ""}  # PyTorch's own bytecode is there already.
+    machine.env = hurried(machine.env)
     machine.only_free(1, 4, 6)
     machine.grab("--gpus", 4, run=STAY).prints("4")
     words = ["--model_id", ".", "--random_weights", "--backends", "eager", "--sequence_lengths", "1,999999"]

@@ -74,7 +74,6 @@ def test_shell_examples_run(machine, command):
         "HOTLAP_CACHE_DIR": str(machine.root / "cache"),
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPYCACHEPREFIX": "",  # PyTorch's own bytecode is there already.
     }
     if " 4121" in command:  # the docs' job
         command = command.replace("4121", machine.grab("--detach").result())

@@ -64,7 +64,6 @@ def has_ended(process):
 
 def test_a_killed_run_is_resumed(desk, monkeypatch, capsys, quick):
     whole = prepare(desk.folder, monkeypatch)
-    desk.env = hurried(desk.env)
     run = desk.start(*WORDS, "--output=out.jsonl", "--device=cpu")
     until(lambda: "loading" in run.err(), run.err)
     until(lambda: lines("out.jsonl") == 6, run.err)
@@ -80,7 +79,7 @@ def test_parallel_jobs_take_a_card_each_and_their_answers_outlive_a_kill(machine
     """The simulated cards can't compute, so the work itself runs on the CPU."""
     whole = prepare(machine.root, monkeypatch)
     machine.only_free(1, 6)
-    machine.env = hurried(machine.env) | {"PYTHONPYCACHEPREFIX": ""}  # PyTorch's own bytecode is there already.
+    machine.env = hurried(machine.env)
     run = machine.hotlap(*WORDS, "--output=out.jsonl", "--parallel=3")
     run.says("reserved GPU 1").says("reserved GPU 6").says("waiting for 1 GPU")
     run.says("loading").says("1 of 3 jobs have ended").says("2 of 3 jobs have ended")
