@@ -181,7 +181,7 @@ def test_the_version_is_shown(hotlap):
 
 
 def test_no_network_is_named_as_the_cause(tmp_path):
-    environment = hurried(os.environ) | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     command = [sys.executable, "-m", "hotlap", "tune", "--device", "cpu"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 1 and "cannot be reached" in done.stderr and len(done.stderr.splitlines()) == 1
