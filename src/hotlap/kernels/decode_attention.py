@@ -17,6 +17,7 @@ from hotlap.kernels.paged import (
     cache_pointers,
     entry_offsets,
     gated,
+    head_gains,
     inverse_rms,
     merge_splits,
     pairing,
@@ -56,7 +57,7 @@ def _decode_attention(
     STRIDE: tl.constexpr, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, OFFSET: tl.constexpr,
     STORES: tl.constexpr, KEY_AT: tl.constexpr, VALUE_AT: tl.constexpr, KV_STRIDE: tl.constexpr,
     NORMS_VALUES: tl.constexpr, GROUP: tl.constexpr, SOFT_CAP: tl.constexpr, BETA: tl.constexpr,
-    GROWTH_LENGTH: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    GROWTH_LENGTH: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_N: tl.constexpr, MERGED: tl.constexpr,
     SPLITS: tl.constexpr, PREFETCH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     unit = tl.program_id(0)
@@ -70,15 +71,20 @@ def _decode_attention(
     share = tl.cdiv(tl.maximum(position - oldest, 0), SPLITS)
     begin = oldest + split * share
     end = tl.minimum(begin + share, position)
-    g = tl.arange(0, BLOCK_M)[:, None]  # The matrix unit wants 16 queries, so a smaller group is padded with zeros.
-    d = tl.arange(0, BLOCK_D)[None, :]
+    g = tl.arange(0, BLOCK_G)[:, None]
+    column = tl.arange(0, BLOCK_D)[None, :]
+    # Each query gets its own copy of the new key and of the rotation, so that they need not pass between threads.
+    d = tl.broadcast_to(column, (BLOCK_G, BLOCK_D))
+    partner, pair, is_first = pairing(d, PAIRS, INTERLEAVED)
     t = begin + tl.arange(0, BLOCK_N)
     stores = (split == 0) & (position >= 0)
     slot = entry_offsets(table, position, stores if STORES else position >= 0, head, KV_HEADS, SIZE, PAGE)
     if PREFETCH:
-        first_keys, first_values = _load_entries(keys, values, table, t, end, head, d, KV_HEADS, SIZE, PAGE)
+        first_keys, first_values = _load_entries(keys, values, table, t, end, head, column, KV_HEADS, SIZE, PAGE)
+    query_gains = head_gains(Q_GAIN, d, partner, SIZE, PAIRS, OFFSET)
+    key_gains = head_gains(K_GAIN, d, partner, SIZE, PAIRS, OFFSET)
     if SINKS is not None:
-        member = tl.arange(0, BLOCK_M)
+        member = tl.arange(0, BLOCK_G)
         sink = tl.load(SINKS + head * GROUP + member, member < GROUP, 0.0).to(tl.float32)
     wait_for_inputs(PDL)
 
@@ -86,7 +92,6 @@ def _decode_attention(
     first_query = sequence * WIDTH + head * GROUP * STRIDE
     queries = QKV + first_query + g * STRIDE
     turned = d < 2 * PAIRS
-    partner, pair, is_first = pairing(d, PAIRS, INTERLEAVED)
     rotation = ROTATION + sequence * 2 * PAIRS + pair
     query = tl.load(queries + d, (g < GROUP) & (d < SIZE), 0.0)
     query_partner = tl.load(queries + partner, (g < GROUP) & turned, 0.0)
@@ -100,20 +105,20 @@ def _decode_attention(
         new_value = tl.load(values + slot + d, d < tl.where(position >= 0, SIZE, 0), 0.0)
     cos = tl.load(rotation, turned, 1.0)
     sin = tl.load(rotation + PAIRS, turned, 0.0)
-    query = rotate(query, query_partner, cos, sin, Q_GAIN, eps, d, partner, is_first, SIZE, PAIRS, OFFSET)
+    query = rotate(query, query_partner, cos, sin, query_gains, eps, is_first, SIZE)
     if STORES:
-        new_key = rotate(new_key, key_partner, cos, sin, K_GAIN, eps, d, partner, is_first, SIZE, PAIRS, OFFSET)
+        new_key = rotate(new_key, key_partner, cos, sin, key_gains, eps, is_first, SIZE)
         if NORMS_VALUES:
             new_value = (new_value * inverse_rms(new_value, eps, SIZE)).to(new_value.dtype)
-        tl.store(keys + slot + d, new_key, d < tl.where(stores, SIZE, 0))
-        tl.store(values + slot + d, new_value, d < tl.where(stores, SIZE, 0))
+        tl.store(keys + slot + d, new_key, stores & (g == 0) & (d < SIZE))
+        tl.store(values + slot + d, new_value, stores & (g == 0) & (d < SIZE))
 
     # Every split starts from the new token's score, which keeps its maximum finite; only the first counts its weight.
     scale *= query_growth(position, BETA, GROWTH_LENGTH)
     m = tl.sum(query.to(tl.float32) * new_key.to(tl.float32), 1) * scale
     if SOFT_CAP != 0.0:
         m = soft_cap(m, SOFT_CAP)
-    l = tl.zeros((BLOCK_M,), tl.float32) + tl.where(split == 0, 1.0, 0.0)
+    l = tl.zeros((BLOCK_G,), tl.float32) + tl.where(split == 0, 1.0, 0.0)
     acc = l[:, None] * new_value.to(tl.float32)
     if SINKS is not None:
         with_sink = tl.maximum(m, sink)
@@ -122,9 +127,10 @@ def _decode_attention(
         m = with_sink
     if PREFETCH:
         m, l, acc = _absorb(m, l, acc, query, first_keys, first_values, t < end, scale, SOFT_CAP)
-    for start in range(BLOCK_N * PREFETCH, end - begin, BLOCK_N):
-        key, value = _load_entries(keys, values, table, start + t, end, head, d, KV_HEADS, SIZE, PAGE)
-        m, l, acc = _absorb(m, l, acc, query, key, value, start + t < end, scale, SOFT_CAP)
+    if end - begin > BLOCK_N * PREFETCH:  # Even a loop of no turns would take the time to fill its pipeline.
+        for start in range(BLOCK_N * PREFETCH, end - begin, BLOCK_N):
+            key, value = _load_entries(keys, values, table, start + t, end, head, column, KV_HEADS, SIZE, PAGE)
+            m, l, acc = _absorb(m, l, acc, query, key, value, start + t < end, scale, SOFT_CAP)
 
     out = OUT + unit * GROUP * SIZE
     if SPLITS == 1:
@@ -138,12 +144,12 @@ def _decode_attention(
         tl.store(mine + SIZE + 1, l[:, None], g < GROUP)
         tl.debug_barrier()  # One thread announces the split, so all must have written theirs.
         if tl.atomic_add(ARRIVED + unit, 1, sem="acq_rel") == SPLITS - 1:
-            merge_splits(partial, out, GATES, first_query, GROUP, BLOCK_G, SIZE, BLOCK_D, SPLITS)
+            merge_splits(partial, out, GATES, first_query, GROUP, SIZE, SPLITS, MERGED)
             tl.store(ARRIVED + unit, 0)
 
 
 PREFETCH_UP_TO = 1024  # programs
-MERGED_AT_ONCE = 2**14  # values, which have to fit in a program's registers
+MERGED_BY_WARP = 32 * 128  # values at once, which have to fit in its registers
 
 
 def decode_attention(
@@ -170,13 +176,12 @@ def decode_attention(
     if split.num_splits > 1:
         partial = rotation.new_empty(units, heads.group, split.num_splits, heads.head_dim + 16)
     constants = heads.constants(pages, rotation)
-    block_g = triton.next_power_of_2(heads.group)
-    merged_heads = max(1, MERGED_AT_ONCE // (split.num_splits * triton.next_power_of_2(heads.head_dim)))
+    merged = min(heads.group * heads.head_dim, MERGED_BY_WARP * split.num_warps // split.num_splits)
     _decode_attention[units, split.num_splits](
         qkv, heads.gates_in(qkv), rotation, *heads.gains, heads.sinks, pages.addresses, pages.block_tables,
         pages.table_start, pages.seq_lens, partial, arrived, out, *heads.scalars,
         **constants, **heads.store_constants, **heads.score_constants, STORES=heads.layout is not Layout.QUERIES,
-        BLOCK_G=min(block_g, merged_heads), BLOCK_M=max(16, block_g), BLOCK_N=split.block_n, SPLITS=split.num_splits,
-        PREFETCH=int(units * split.num_splits <= PREFETCH_UP_TO),
+        BLOCK_G=triton.next_power_of_2(heads.group), BLOCK_N=split.block_n, MERGED=triton.next_power_of_2(merged),
+        SPLITS=split.num_splits, PREFETCH=int(units * split.num_splits <= PREFETCH_UP_TO),
         num_warps=split.num_warps, num_stages=split.num_stages, PDL=pdl, launch_pdl=pdl,
     )  # fmt: skip

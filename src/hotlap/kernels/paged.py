@@ -166,16 +166,23 @@ def query_growth(position, BETA: tl.constexpr, GROWTH_LENGTH: tl.constexpr):
 
 
 @triton.jit
-def rotate(
-    x, other, cos, sin, GAIN, eps, d, partner, is_first, SIZE: tl.constexpr, PAIRS: tl.constexpr, OFFSET: tl.constexpr
-):
-    """Rotate heads `x`, whose elements are paired with those of `other`. With a gain, normalise them first."""
+def head_gains(GAIN, d, partner, SIZE: tl.constexpr, PAIRS: tl.constexpr, OFFSET: tl.constexpr):
+    """Those of a head's elements and of their partners, if there are any."""
+    gains = ()
+    if GAIN is not None:
+        gains = load_gain(GAIN, d, d < SIZE, OFFSET), load_gain(GAIN, partner, d < 2 * PAIRS, OFFSET)
+    return gains
+
+
+@triton.jit
+def rotate(x, other, cos, sin, gains, eps, is_first, SIZE: tl.constexpr):
+    """Rotate heads `x`, whose elements are paired with those of `other`. With gains, normalise them first."""
     wide = x.to(tl.float32)
     other = other.to(tl.float32)
-    if GAIN is not None:
+    if len(gains) > 0:
         scale = inverse_rms(wide, eps, SIZE)
-        wide *= scale * load_gain(GAIN, d, d < SIZE, OFFSET)
-        other *= scale * load_gain(GAIN, partner, d < 2 * PAIRS, OFFSET)
+        wide *= scale * gains[0]
+        other *= scale * gains[1]
     return (wide * cos + tl.where(is_first, -other, other) * sin).to(x.dtype)
 
 
@@ -188,19 +195,29 @@ def gated(result, GATES, at, live):
 
 @triton.jit
 def merge_splits(
-    partial, out, GATES, first_gate, GROUP: tl.constexpr, BLOCK_G: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK_D: tl.constexpr, SPLITS: tl.constexpr,
-):  # fmt: skip
-    """`partial` is [GROUP, SPLITS, SIZE + 16]: each split's `acc`, then its `m` and its `l`."""
-    d = tl.arange(0, BLOCK_D)[None, None, :]
-    for first in tl.static_range(0, GROUP, BLOCK_G):
-        g = first + tl.arange(0, BLOCK_G)[:, None, None]
-        rows = partial + (tl.minimum(g, GROUP - 1) * SPLITS + tl.arange(0, SPLITS)[None, :, None]) * (SIZE + 16)
-        # Other processors wrote these, so they are read past this one's own cache.
-        acc = tl.load(rows + d, d < SIZE, 0.0, cache_modifier=".cg")
-        m = tl.load(rows + SIZE, cache_modifier=".cg")
-        l = tl.load(rows + SIZE + 1, cache_modifier=".cg")
-        alpha = tl.exp(m - tl.max(m, 1, keep_dims=True))
-        result = tl.sum(acc * alpha, 1, keep_dims=True) / tl.maximum(tl.sum(l * alpha, 1, keep_dims=True), 1e-30)
-        live = (g < GROUP) & (d < SIZE)
-        tl.store(out + g * SIZE + d, gated(result, GATES, first_gate + g * 2 * SIZE + d, live), live)
+    partial, out, GATES, first_gate, GROUP: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """`partial` is [GROUP, SPLITS, SIZE + 16]: each split's `acc`, then its `m` and its `l`.
+
+    A thread merges all splits of its own values. A sum along an axis would pass through shared memory.
+    """
+    for first in range(0, GROUP * SIZE, BLOCK):
+        place = first + tl.arange(0, BLOCK)
+        live = place < GROUP * SIZE
+        g, d = place // SIZE, place % SIZE
+        rows = partial + g * SPLITS * (SIZE + 16)
+        accs, ms, ls = (), (), ()
+        top = tl.full((BLOCK,), float("-inf"), tl.float32)
+        for split in tl.static_range(SPLITS):
+            row = rows + split * (SIZE + 16)
+            # Other processors wrote these, so they are read past this one's own cache.
+            accs += (tl.load(row + d, live, 0.0, cache_modifier=".cg"),)
+            ms += (tl.load(row + SIZE, live, 0.0, cache_modifier=".cg"),)
+            ls += (tl.load(row + SIZE + 1, live, 0.0, cache_modifier=".cg"),)
+            top = tl.maximum(top, ms[split])
+        acc, l = tl.zeros_like(top), tl.zeros_like(top)
+        for split in tl.static_range(SPLITS):
+            alpha = tl.exp(ms[split] - top)
+            acc += accs[split] * alpha
+            l += ls[split] * alpha
+        tl.store(out + place, gated(acc / tl.maximum(l, 1e-30), GATES, first_gate + g * 2 * SIZE + d, live), live)

@@ -26,9 +26,9 @@ _VECTOR = {
     "head": [(4, 1024, 4, 1), (4, 1024, 4, 2)],
 }
 _BYTE_VECTOR = {
-    "qkv": [(4, 1024, 4, 1), (4, 512, 2, 2), (8, 1024, 4, 2)],
+    "qkv": [(4, 512, 2, 3), (4, 1024, 4, 1), (8, 1024, 4, 2)],
     "out": [(4, 1024, 4, 4), (8, 1024, 4, 4), (2, 1024, 4, 1)],
-    "gate_up": [(2, 1024, 4, 4), (4, 512, 2, 4), (2, 1024, 4, 1)],
+    "gate_up": [(2, 1024, 4, 4), (4, 512, 2, 3), (2, 1024, 4, 1)],
     "down": [(4, 1024, 4, 4), (8, 1024, 4, 4), (4, 1024, 4, 2)],
     "head": [(4, 1024, 4, 1), (4, 1024, 4, 2)],
 }
@@ -107,14 +107,19 @@ def tiles_for(card: Card, batch: int, role: str, weight: Weight, dtype: torch.dt
     return list(dict.fromkeys(tiles))
 
 
-def _packed_tiles(card: Card, batch: int, role: str, weight: Packed, dtype: torch.dtype) -> list[Tile]:
+def packed_vector_tiles(shapes: list[tuple[int, int, int]], weight: Packed) -> list[Tile]:
+    most_warps = triton.next_power_of_2(triton.cdiv(weight.shape[-1], WARP * weight.weights_per_load))
     tiles = []
+    for rows, warps, stages in shapes:
+        warps = min(warps, most_warps)
+        tiles.append(Tile(rows, warps * WARP * weight.weights_per_load, warps, stages))
+    return list(dict.fromkeys(tiles))
+
+
+def _packed_tiles(card: Card, batch: int, role: str, weight: Packed, dtype: torch.dtype) -> list[Tile]:
     if batch == 1:
-        most_warps = triton.next_power_of_2(triton.cdiv(weight.shape[1], WARP * weight.weights_per_load))
-        for rows, warps, stages in _PACKED_VECTOR[role]:
-            warps = min(warps, most_warps)
-            tiles.append(Tile(rows, warps * WARP * weight.weights_per_load, warps, stages))
-        return list(dict.fromkeys(tiles))
+        return packed_vector_tiles(_PACKED_VECTOR[role], weight)
+    tiles = []
     for shape in _PACKED_MATRIX[role]:
         tile = Tile(*shape)
         rows = (2 if role == "gate_up" else 1) * tile.rows
@@ -140,12 +145,10 @@ def splits_for(card: Card, batch: int, heads: Heads, dtype: torch.dtype) -> list
     splits = _num_splits(card, batch * heads.kv_heads)
     if splits == 1:
         shapes = [(1, 2, 3), (2, 4, 2), (1, 4, 2)]
-    else:  # More stages help a long context, but their shared memory slows down every step.
-        shapes = [
-            (splits, 4, 3 if splits == MOST_SPLITS else 1),
-            (2 * splits, 4 if batch > 1 else 2, 2),
-            (splits, 2, 2),
-        ]
+    elif splits == MOST_SPLITS:  # More stages help a long context, but their shared memory slows down every step.
+        shapes = [(splits, 4, 3), (2 * splits, 4, 2), (splits, 8, 2)]
+    else:
+        shapes = [(splits, 4, 1), (2 * splits, 4 if batch > 1 else 2, 2), (splits, 2, 2)]
     found = [Split(count, _block_n(heads, dtype), _warps(heads, warps), stages) for count, warps, stages in shapes]
     if splits > 1 and found[0].block_n == 32:
         found.append(replace(found[0], block_n=64, num_stages=1))
@@ -183,4 +186,4 @@ def _block_n(heads: Heads, dtype: torch.dtype) -> int:
 
 def _warps(heads: Heads, usual: int) -> int:
     """A head of 512 would not fit in the usual warps' registers."""
-    return 2 * usual if heads.head_dim > 256 else usual
+    return min(2 * usual, 8) if heads.head_dim > 256 else usual

@@ -16,6 +16,7 @@ from hotlap.kernels.paged import (
     cache_pointers,
     entry_offsets,
     gated,
+    head_gains,
     inverse_rms,
     merge_splits,
     pairing,
@@ -38,7 +39,7 @@ def _load_rotated(
     other = tl.load(heads + partner, turned, 0.0)
     cos = tl.load(rotation + pair, turned, 1.0)
     sin = tl.load(rotation + pair + PAIRS, turned, 0.0)
-    return rotate(x, other, cos, sin, GAIN, eps, d, partner, is_first, SIZE, PAIRS, OFFSET)
+    return rotate(x, other, cos, sin, head_gains(GAIN, d, partner, SIZE, PAIRS, OFFSET), eps, is_first, SIZE)
 
 
 @triton.jit(do_not_specialize=["first_seq"])
@@ -162,7 +163,7 @@ def _merge_varlen(
     if place < count * HEADS:
         partial = PARTIAL + place * SPLITS * (SIZE + 16)
         first_gate = place // HEADS * WIDTH + place % HEADS * 2 * SIZE
-        merge_splits(partial, OUT + place * SIZE, GATES, first_gate, 1, 1, SIZE, BLOCK_D, SPLITS)
+        merge_splits(partial, OUT + place * SIZE, GATES, first_gate, 1, SIZE, SPLITS, BLOCK_D)
 
 
 def varlen_attention(
