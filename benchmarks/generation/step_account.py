@@ -15,8 +15,8 @@ from hotlap.layers.moe import ROLES, Routed
 from hotlap.tuning.bandwidth import read_bandwidth
 
 NEW_TOKENS = 12
-PRODUCTS = ("_gemv", "_gemm", "_expert_gemm")
-OTHERS = {"_decode_attention": "attention", "_norm": "norms", "_norm_qk": "norms"}
+PRODUCTS = ("_gemv", "_gemm", "_expert_gemm", "_expert_gemv")
+OTHERS = {"_decode_attention": "attention", "_norm": "norms", "_norm_qk": "norms", "_route_one": "routing"}
 
 
 def kernels() -> None:

@@ -17,7 +17,7 @@ OTHERS = ["phi-3-mini:1:bfloat16", "phi-3-mini:8:bfloat16"]
 PACKED = [
     "llama-3.1-8b:1:bfloat16:packed-int4", "llama-3.1-8b:1:bfloat16:packed-nf4-nested",
     "llama-3.1-8b:64:bfloat16:packed-fp8-blocks", "qwen3-0.6b:8:float16:packed-uint4",
-    "gpt-oss-20b:1:bfloat16:packed-mxfp4",
+    "gpt-oss-20b:1:bfloat16:packed-mxfp4", "gpt-oss-20b:2:bfloat16:packed-mxfp4",
 ]  # fmt: skip
 # Between them they have every option of the kernels that the real shapes lack.
 FEATURES = [f"tiny-{name}:1:float16" for name in ("gemma2", "gemma4-shared", "glm", "gpt_neox", "ministral3", "olmo2")]
@@ -49,7 +49,7 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     overlapping = {
         "_gemv", "_gemm", "_norm", "_norm_qk", "_decode_attention", "_store_varlen", "_varlen_attention",
         "_merge_varlen", "_expert_gemm", "_route", "_sort_pairs", "_shrink_mixed", "_expand_mixed", "_delta_step",
-        "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_norm",
+        "_route_one", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_norm",
     }  # fmt: skip
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
@@ -68,6 +68,6 @@ def test_fp8_compiles_for_ada():
 @pytest.mark.parametrize("card", [(80, 108, 163 * 1024), (90, 132, 227 * 1024)], ids=["sm_80", "sm_90"])
 def test_packed_weights_compile_within_the_cards_shared_memory(card):
     kernels = compiled(*card, PACKED)
-    assert {"_gemv", "_gemm", "_expert_gemm", "_unpack_rows"} <= {kernel["name"] for kernel in kernels}
+    assert {"_gemv", "_gemm", "_expert_gemm", "_expert_gemv", "_unpack_rows"} <= {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["shared"] > card[2]] == []
-    assert not any(kernel["flushes"] for kernel in kernels if kernel["name"] == "_gemv")  # int4 multiplies subnormals.
+    assert not any(kernel["flushes"] for kernel in kernels if "gemv" in kernel["name"])  # They multiply subnormals.

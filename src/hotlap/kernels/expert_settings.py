@@ -8,7 +8,7 @@ import triton
 from hotlap.kernels.experts import MOST_PARTS, Experts, token_block
 from hotlap.kernels.linear import Tile
 from hotlap.kernels.packed import Packed
-from hotlap.kernels.settings import INTERPRETED, Card
+from hotlap.kernels.settings import INTERPRETED, Card, packed_vector_tiles
 
 FEWEST_STAGES = 3
 SHORTEST_SHARE = 1024  # columns; a program that takes fewer spends too long filling its pipeline
@@ -24,6 +24,7 @@ _GROUPED = {
     128: [(128, 64, 8, 3), (128, 64, 8, 5), (64, 64, 4, 4)],
 }
 _HOPPER_LONG = [(256, 64, 8, 4), (128, 64, 8, 3), (128, 64, 8, 5)]
+_PACKED_LONE = [(8, 1, 2), (4, 1, 3), (8, 4, 1)]  # rows, warps and stages
 _FLOAT32 = [(64, 32, 4, 3), (32, 32, 4, 4)]
 
 
@@ -33,6 +34,8 @@ def expert_tiles(card: Card, tokens: int, role: str, experts: Experts, dtype: to
         return [Tile(256, 128, num_warps=4, num_stages=1), Tile(64, 32, num_warps=4, num_stages=2, split_k=2)]
     weight = {"experts_up": experts.gate_up, "experts_down": experts.down}[role].weight
     num_experts, outputs, inputs = weight.shape
+    if tokens == 1 and isinstance(weight, Packed):
+        return packed_vector_tiles(_PACKED_LONE, weight)
     block = token_block(tokens, top_k, num_experts, dtype)
     if dtype == torch.float32:
         shapes = _FLOAT32

@@ -9,21 +9,23 @@ import triton.language as tl
 from hotlap.kernels import unpack
 from hotlap.kernels.activation import IDENTITY, Activation, gate
 from hotlap.kernels.dequantize import FORMATS, dequantize
+from hotlap.kernels.expert_gemv import expert_gemv
 from hotlap.kernels.linear import Tile
 from hotlap.kernels.packed import Packed, Weight
 from hotlap.kernels.pdl import wait_for_inputs
 from hotlap.kernels.routing import (
     LARGEST_GROUP,
+    Chosen,
     Routing,
     SortedPairs,
     group_of_few,
-    group_of_one,
     group_of_sorted,
+    route_one,
     sort_pairs,
 )
 from hotlap.kernels.unpack import packed_product
 
-FEW_TOKENS = 16  # So many fit in one group, and each program routes them itself, which saves two launches.
+FEW_TOKENS = 16  # So many fit in one group. From two on, each program routes them itself, which saves two launches.
 MOST_PARTS = 16
 
 
@@ -67,8 +69,8 @@ def _product(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _expert_gemm(
-    X, W, BIAS, SCALE, Y, LOGITS, ROUTER_SCALE, PAIRS, PAIR_WEIGHTS, COUNTS, tokens,
-    E: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, ONE_TOKEN: tl.constexpr,
+    X, W, BIAS, SCALE, Y, LOGITS, ROUTER_SCALE, CHOSEN, PAIRS, PAIR_WEIGHTS, COUNTS, tokens,
+    E: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr,
     N: tl.constexpr, K: tl.constexpr, FORMAT: tl.constexpr,
     PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
     EXPERT_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr, COLUMN_STRIDE: tl.constexpr,
@@ -85,8 +87,10 @@ def _expert_gemm(
     if PAIRS is None:
         group = program // ROW_BLOCKS
         block = program % ROW_BLOCKS
-        if ONE_TOKEN:
-            expert, pair, weight = group_of_one(LOGITS, ROUTER_SCALE, group, E, TOP_K, RENORMALIZE, BLOCK)
+        if CHOSEN is not None:
+            expert = tl.load(CHOSEN + group)
+            pair = tl.where(tl.arange(0, BLOCK) == 0, group, -1)
+            weight = tl.load(PAIR_WEIGHTS + group) + tl.zeros((BLOCK,), tl.float32)
         else:
             expert, pair, weight = group_of_few(LOGITS, ROUTER_SCALE, group, tokens, E, TOP_K, RENORMALIZE, BLOCK)
         is_pair = pair >= 0
@@ -142,6 +146,10 @@ def token_block(tokens: int, top_k: int, num_experts: int, dtype: torch.dtype) -
     return min(max(FEW_TOKENS, triton.next_power_of_2(2 * load)), largest)
 
 
+def takes_expert_gemv(tokens: int, weight: Weight) -> bool:
+    return tokens == 1 and isinstance(weight, Packed)
+
+
 def routed_experts(
     x: torch.Tensor,
     logits: torch.Tensor,
@@ -165,10 +173,15 @@ def routed_experts(
     assert all(tensor is None or tensor.is_contiguous() for tensor in (x, logits, routing.scale))
 
     is_few = tokens <= FEW_TOKENS
-    split_k = max(1, min(down_tile.split_k, MOST_PARTS // routing.top_k)) if is_few else 1
+    may_split = is_few and not takes_expert_gemv(tokens, experts.down.weight)
+    split_k = max(1, min(down_tile.split_k, MOST_PARTS // routing.top_k)) if may_split else 1
     inner = x.new_empty(tokens, routing.top_k, inner_size)
     parts = x.new_empty(tokens, routing.top_k * split_k, size, dtype=torch.float32 if is_few else x.dtype)
-    routes = logits if is_few else sort_pairs(logits, routing, pdl=pdl)
+    routes: torch.Tensor | Chosen | SortedPairs = logits
+    if tokens == 1:
+        routes = route_one(logits, routing, pdl=pdl)
+    elif not is_few:
+        routes = sort_pairs(logits, routing, pdl=pdl)
     _project(x, experts.gate_up, inner, routes, routing, up_tile, pdl, experts.activation, experts.interleaved)
     _project(inner, experts.down, parts, routes, routing, down_tile, pdl)
     return parts
@@ -178,7 +191,7 @@ def _project(
     x: torch.Tensor,
     stack: Stack,
     out: torch.Tensor,
-    routes: torch.Tensor | SortedPairs,
+    routes: torch.Tensor | Chosen | SortedPairs,
     routing: Routing,
     tile: Tile,
     pdl: bool,
@@ -192,6 +205,9 @@ def _project(
     stored: torch.Tensor | tuple[torch.Tensor, ...]
     if isinstance(weight, Packed):
         assert outputs % weight.block_rows == 0 and weight.scales.numel() < 2**31
+        if isinstance(routes, Chosen):
+            expert_gemv(x, weight, bias, out, routes, tile, pdl, activation, interleaved)
+            return
         stored = unpack.pointers(weight)
         strides = weight.words.stride()
         layout = unpack.constants(weight)
@@ -209,13 +225,15 @@ def _project(
     groups = min(num_experts, pairs)
     if isinstance(routes, SortedPairs):
         groups += (pairs - groups) // block  # An expert's first pair opens a group, and so does each `block` more.
-        tables = (None, None, *routes)
+        tables = (None, None, None, *routes)
+    elif isinstance(routes, Chosen):
+        tables = (None, None, routes.experts, None, routes.weights, None)
     else:
-        tables = (routes, routing.scale, None, None, None)
+        tables = (routes, routing.scale, None, None, None, None)
     split_k = out.shape[1] // routing.top_k
     _expert_gemm[groups * triton.cdiv(outputs, tile.rows), split_k](
         x, stored, bias, scale, out, *tables, tokens,
-        E=num_experts, TOP_K=routing.top_k, RENORMALIZE=routing.renormalize, ONE_TOKEN=tokens == 1,
+        E=num_experts, TOP_K=routing.top_k, RENORMALIZE=routing.renormalize,
         N=outputs, K=inputs, **layout,
         EXPERT_STRIDE=strides[0], ROW_STRIDE=strides[1], COLUMN_STRIDE=strides[2],
         GATED=activation is not None, INTERLEAVED=interleaved, **(activation or IDENTITY).constants,

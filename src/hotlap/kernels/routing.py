@@ -30,6 +30,13 @@ class SortedPairs(NamedTuple):
     counts: torch.Tensor  # [experts]
 
 
+class Chosen(NamedTuple):
+    """By a single token."""
+
+    experts: torch.Tensor  # [top_k]
+    weights: torch.Tensor  # [top_k]
+
+
 @triton.jit
 def _top_k(logits, expert, E: tl.constexpr, TOP_K: tl.constexpr):
     """Each expert's slot, or -1. Of equal logits the first wins."""
@@ -62,20 +69,6 @@ def _choose(LOGITS, SCALE, token, tokens, E: tl.constexpr, TOP_K: tl.constexpr, 
     if SCALE is not None:
         weights *= tl.load(SCALE + expert, expert < E, 0.0).to(tl.float32)
     return tl.where(exists, slots, -1), weights
-
-
-@triton.jit
-def group_of_one(
-    LOGITS, SCALE, slot,
-    E: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """What `group_of_few` gives, for a single token and with less work. Its groups are its slots."""
-    token = tl.arange(0, 4)  # With fewer rows than warps, each reduction would cross the warps.
-    slots, weights = _choose(LOGITS, SCALE, token, 1, E, TOP_K, RENORMALIZE)
-    expert = tl.sum(tl.sum(tl.where(slots == slot, tl.arange(0, slots.shape[1])[None, :], 0), 1), 0)
-    weight = tl.sum(tl.sum(tl.where(slots == slot, weights, 0.0), 1), 0)
-    is_token = tl.arange(0, BLOCK) == 0
-    return expert, tl.where(is_token, slot, -1), tl.where(is_token, weight, 0.0)
 
 
 @triton.jit
@@ -151,6 +144,25 @@ def _sort_pairs(
         count += tl.sum(is_routed, 0)
         start += BLOCK
     tl.store(COUNTS + expert, count)
+
+
+@triton.jit
+def _route_one(
+    LOGITS, SCALE, EXPERTS, WEIGHTS, E: tl.constexpr, TOP_K: tl.constexpr, RENORMALIZE: tl.constexpr, PDL: tl.constexpr
+):
+    wait_for_inputs(PDL)
+    slots, weights = _choose(LOGITS, SCALE, tl.arange(0, 1), 1, E, TOP_K, RENORMALIZE)
+    tl.store(EXPERTS + slots, tl.arange(0, slots.shape[1])[None, :], slots >= 0)
+    tl.store(WEIGHTS + slots, weights, slots >= 0)
+
+
+def route_one(logits: torch.Tensor, routing: Routing, *, pdl: bool) -> Chosen:
+    chosen = Chosen(*(logits.new_empty(routing.top_k, dtype=dtype) for dtype in (torch.int32, torch.float32)))
+    _route_one[(1,)](
+        logits, routing.scale, *chosen, logits.shape[1], routing.top_k, routing.renormalize, pdl,
+        num_warps=1, launch_pdl=pdl,
+    )  # fmt: skip
+    return chosen
 
 
 def sort_pairs(logits: torch.Tensor, routing: Routing, *, pdl: bool) -> SortedPairs:

@@ -94,6 +94,12 @@ def _and_or(x, MASK: tl.constexpr, BITS: tl.constexpr):
 
 
 @triton.jit
+def _tiny_mxfp4(words, INDEX: tl.constexpr):
+    """The weight times 2 ** -126: its sign, exponent and mantissa move into a float32's, which has another bias."""
+    return ((words << (28 - INDEX * 4) >> 6) & -0x7E400000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _code_value(words, INDEX: tl.constexpr, table, FORMAT: tl.constexpr):
     """Of each word's weight number INDEX, exactly, in float32."""
     if FORMAT == "int4" or FORMAT == "uint4":
@@ -109,8 +115,8 @@ def _code_value(words, INDEX: tl.constexpr, table, FORMAT: tl.constexpr):
             )
         else:
             value = tl.load(table + (code & 15))
-    elif FORMAT == "mxfp4":  # Its sign, exponent and mantissa move into a float32's, whose exponent has another bias.
-        value = ((words << (28 - INDEX * 4) >> 6) & -0x7E400000).to(tl.float32, bitcast=True) * 2.0**126
+    elif FORMAT == "mxfp4":
+        value = _tiny_mxfp4(words, INDEX) * 2.0**126
     else:
         value = ((words << (24 - INDEX * 8) >> 4) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
     return value
@@ -209,6 +215,10 @@ def lane_sums(W, lanes, inputs, table, FORMAT: tl.constexpr, PER_WORD: tl.conste
             input_sum += inputs[i]
         zeros = 8 if FORMAT == "int4" else tl.reshape(_zero_points(outer, scale_row), acc.shape)
         acc = acc * 2.0**59 - zeros * input_sum[None, :]
+    elif FORMAT == "mxfp4":
+        for i in tl.static_range(32):
+            acc += _tiny_mxfp4(words[i // 8], i % 8) * (inputs[i] * 2.0**80)[None, :]
+        acc *= 2.0**46
     elif FORMAT == "nf4" and cuda_capability_geq(8):
         for i in tl.static_range(32):
             acc = _add_looked_up_product(acc, words[i // 8], i % 8, table, inputs[i])
