@@ -13,6 +13,7 @@ from hotlap.kernels.embed import Embedding, Rope, embed
 from hotlap.kernels.gather import append_and_gather
 from hotlap.kernels.linear import Epilogue, Projection, Tile, fused_linear
 from hotlap.kernels.low_rank import LowRank
+from hotlap.kernels.mixed_low_rank import MixedLowRank, mixed_low_rank
 from hotlap.kernels.norm import Norm, Update, normalize, normalize_qk, settle
 from hotlap.kernels.paged import Heads, Layout, Pages, Split
 from hotlap.kernels.settings import Card
@@ -116,6 +117,27 @@ def test_linear(dtype, batch, kind, sizes, features):
     else:
         out = linear(Residual(x), norm, settings, PDL)
     assert relative_error([out], [want]) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("ranks", [(8, 24), (3, 20)], ids=["aligned", "odd"])
+def test_adapters_over_several_blocks_of_each_axis(dtype, ranks):
+    tokens, inputs, sizes = 19, 600, [200, 30]
+    x = rand(dtype, tokens, inputs)
+    adapters = [
+        LowRank(rand(dtype, rank, inputs, scale=0.1), rand(dtype, size, rank), 0.5)
+        for rank, size in zip(ranks, sizes, strict=True)
+    ]
+    want = torch.cat([one.scale * x.double() @ one.down.double().T @ one.up.double().T for one in adapters], 1)
+
+    projections = [Projection(x.new_zeros(len(one.up), inputs), adapter=one) for one in adapters]
+    out = torch.full_like(want, math.nan, dtype=dtype)
+    fused_linear(x, projections, out, Tile(64, 128, num_warps=4, num_stages=2), Epilogue(), pdl=PDL)
+    assert relative_error([out], [want]) < TOLERANCE[dtype]
+
+    choice = torch.tensor([1, 0], dtype=torch.int32, device=DEVICE)
+    mixed = MixedLowRank.of(choice, [[None, adapters[1]], adapters], sizes)
+    want[1, : sizes[0]] = 0
+    assert relative_error([mixed_low_rank(x[:2], mixed, pdl=PDL)], [want[:2]]) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize("batch", [1, 2])

@@ -384,7 +384,9 @@ def _adapted(x: torch.Tensor, projections: Sequence[Projection], norm: Norm | No
     adapters = [(first, one.adapter) for first, one in zip(firsts, projections, strict=True) if one.adapter]
     if not adapters:
         return None
-    low = x.new_empty(len(x), sum(len(adapter.down) for _, adapter in adapters), dtype=torch.float32)
-    tile = Tile(1, 1024, num_warps=4, num_stages=4) if len(x) == 1 else Tile(16, 64, num_warps=4, num_stages=4)
+    tile = Tile(1, 1024, num_warps=4, num_stages=4)
+    if len(x) > 1:  # The few rows of `down` would leave all the columns to one program.
+        tile = Tile(16, 64, num_warps=4, num_stages=4, split_k=min(16, triton.cdiv(x.shape[1], 256)))
+    low = x.new_empty(len(x), tile.split_k, sum(len(adapter.down) for _, adapter in adapters), dtype=torch.float32)
     fused_linear(x, [Projection(adapter.down) for _, adapter in adapters], low, tile, Epilogue(), pdl=pdl, norm=norm)
     return expand(low, adapters, width, pdl=pdl)

@@ -1,5 +1,6 @@
 """Low-rank adapters where each token has its own. The kernels find an adapter's weights by their addresses."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from hotlap.kernels.low_rank import LowRank
 from hotlap.kernels.pdl import wait_for_inputs
 
 RANKS, COLUMNS, ROWS = 4, 1024, 128  # that one program takes
+WIDEST_LOAD = 16  # bytes
 
 
 class MixedLowRank(NamedTuple):
@@ -22,6 +24,7 @@ class MixedLowRank(NamedTuple):
     firsts: torch.Tensor  # [projections + 1], where each one's outputs start
     sizes: tuple[int, ...]  # of their outputs
     held: list[LowRank]  # It keeps the addresses valid.
+    alignment: int  # in elements, of all addresses and ranks. The kernels load so many at once.
 
     @classmethod
     def of(cls, choice: torch.Tensor, adapters: Sequence[Sequence[LowRank | None]], sizes: list[int]) -> "MixedLowRank":
@@ -35,6 +38,8 @@ class MixedLowRank(NamedTuple):
         ]
         scales = [[one.scale if one else 0.0 for one in each] for each in adapters]
         device = choice.device
+        size = held[0].down.element_size()
+        offsets = [weight.data_ptr() // size for one in held for weight in one[:2]]
         return cls(
             choice,
             torch.tensor(table, dtype=torch.int64, device=device),
@@ -42,6 +47,7 @@ class MixedLowRank(NamedTuple):
             torch.tensor([0, *sizes], device=device).cumsum(0, dtype=torch.int32),
             tuple(sizes),
             held,
+            math.gcd(WIDEST_LOAD // size, *offsets, *(len(one.down) for one in held)),
         )
 
 
@@ -51,14 +57,21 @@ def _entry(CHOICE, PROJECTIONS: tl.constexpr):
 
 
 @triton.jit
+def _weights_and_rank(TABLE, entry, WHICH: tl.constexpr, LIKE, ALIGNMENT: tl.constexpr):
+    dtype: tl.constexpr = LIKE.dtype.element_ty
+    weights = tl.load(TABLE + entry * 3 + WHICH).to(tl.pointer_type(dtype))
+    rank = tl.load(TABLE + entry * 3 + 2).to(tl.int32)
+    return tl.multiple_of(weights, ALIGNMENT * dtype.primitive_bitwidth // 8), tl.multiple_of(rank, ALIGNMENT)
+
+
+@triton.jit
 def _shrink_mixed(
     X, CHOICE, TABLE, SCALES, LOW, LIKE, K: tl.constexpr, PROJECTIONS: tl.constexpr, MOST_RANK: tl.constexpr,
-    RANKS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    ALIGNMENT: tl.constexpr, RANKS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     entry = _entry(CHOICE, PROJECTIONS)
-    down = tl.load(TABLE + entry * 3).to(tl.pointer_type(LIKE.dtype.element_ty))
-    rank = tl.load(TABLE + entry * 3 + 2).to(tl.int32)
+    down, rank = _weights_and_rank(TABLE, entry, 0, LIKE, ALIGNMENT)
     scale = tl.load(SCALES + entry)
     r = tl.program_id(1) * RANKS + tl.arange(0, RANKS)
     wait_for_inputs(PDL)
@@ -73,12 +86,11 @@ def _shrink_mixed(
 @triton.jit
 def _expand_mixed(
     LOW, CHOICE, TABLE, FIRSTS, OUT, LIKE, WIDTH: tl.constexpr, PROJECTIONS: tl.constexpr, MOST_RANK: tl.constexpr,
-    ROWS: tl.constexpr, PDL: tl.constexpr,
+    ALIGNMENT: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     entry = _entry(CHOICE, PROJECTIONS)
-    up = tl.load(TABLE + entry * 3 + 1).to(tl.pointer_type(LIKE.dtype.element_ty))
-    rank = tl.load(TABLE + entry * 3 + 2).to(tl.int32)
+    up, rank = _weights_and_rank(TABLE, entry, 1, LIKE, ALIGNMENT)
     first = tl.load(FIRSTS + tl.program_id(2))
     outputs = tl.load(FIRSTS + tl.program_id(2) + 1) - first
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
@@ -103,9 +115,11 @@ def mixed_low_rank(x: torch.Tensor, mixed: MixedLowRank, *, pdl: bool) -> torch.
     out = x.new_empty(tokens, width, dtype=torch.float32)
     columns = min(COLUMNS, triton.next_power_of_2(inputs))
     _shrink_mixed[tokens, triton.cdiv(rank, RANKS), count](
-        x, mixed.choice, mixed.table, mixed.scales, low, like, inputs, count, rank, RANKS, columns, pdl, launch_pdl=pdl
-    )
+        x, mixed.choice, mixed.table, mixed.scales, low, like,
+        inputs, count, rank, mixed.alignment, RANKS, columns, pdl, launch_pdl=pdl,
+    )  # fmt: skip
     _expand_mixed[tokens, triton.cdiv(max(mixed.sizes), ROWS), count](
-        low, mixed.choice, mixed.table, mixed.firsts, out, like, width, count, rank, ROWS, pdl, launch_pdl=pdl
-    )
+        low, mixed.choice, mixed.table, mixed.firsts, out, like,
+        width, count, rank, mixed.alignment, ROWS, pdl, launch_pdl=pdl,
+    )  # fmt: skip
     return out
