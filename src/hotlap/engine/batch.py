@@ -1,11 +1,11 @@
 """What a runner gets: the tokens of several sequences, packed end to end, in device buffers that stay in place."""
 
+import functools
 from array import array
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from hotlap.engine.sequence import Span
@@ -13,6 +13,7 @@ from hotlap.engine.sequence import Span
 MAX_ROWS = 1024  # sequences in one step
 MAX_TOKENS = 8192  # of prompts in one step, which bounds the memory for activations
 MAX_TABLE_ENTRIES = 2**20  # of all block tables in one step
+LARGEST_UNPINNED_COPY = 2**16  # bytes. Up to here, CUDA takes them at once and does not wait for the device.
 
 # The buffer starts with zeros, which are the token and the block table of whatever only pads a batch. Then comes the
 # last draw, and then the host's array, so that one lookup takes each token from either.
@@ -73,43 +74,48 @@ class InputBuffers:
 
     def note_draw(self, tokens: torch.Tensor) -> None:
         """Keep the tokens for the next step, which then need not wait for the host to see them."""
-        torch.clamp(tokens, min=0, out=self.buffer[_DRAWN : _DRAWN + len(tokens)])
+        torch.clamp(tokens, min=0, out=self.buffer[_DRAWN : _DRAWN + tokens.numel()])
 
     def load(self, spans: list[Span], shape: Shape) -> Batch:
-        """Logits come in the order of `spans`. The tokens are packed in the order that suits the kernels."""
+        return self.batch(self.send(spans, shape), shape)
+
+    def send(self, spans: list[Span], shape: Shape) -> list[Span]:
+        """Logits come in the order of `spans`. Return them as their tokens are packed, which suits the kernels."""
         # Decoding rows come first, and among them the longest, whose attention would otherwise finish last.
         packed = sorted(spans, key=lambda span: (span.end - span.start > 1, -span.end))
         ids, positions, rope_lens = _per_token(packed)
         ends = list(accumulate([span.end - span.start for span in packed], initial=0))
-        end_of = {span.sequence: end for span, end in zip(packed, ends[1:], strict=True)}
+        end_of = dict(zip([span.sequence for span in packed], ends[1:], strict=True))
         wanted = [end_of[span.sequence] - back for span in spans for back in range(span.num_logits, 0, -1)]
         tables = [span.sequence.block_tables[group] for group in range(self.num_groups) for span in packed]
 
-        tokens, rows = shape.num_tokens, shape.num_seqs
-        sizes = [tokens, tokens, tokens, tokens, rows + 1, rows, shape.num_logits, rows, *[rows] * self.num_groups]
-        # Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes.
-        offsets = list(accumulate([-(-size // 4) * 4 for size in sizes], initial=0))
+        _, offsets = _layout(shape, self.num_groups)
         starts = list(accumulate(map(len, tables), initial=_STAGED + offsets[-1]))
-        sources = np.where(ids < 0, _DRAWN + ~ids, np.arange(_STAGED, _STAGED + len(ids)))
-        ends += ends[-1:] * (rows - len(packed))
+        sources = [_DRAWN + ~token if token < 0 else place for place, token in enumerate(ids, _STAGED)]
+        ends += ends[-1:] * (shape.num_seqs - len(packed))
         fields = [ids, sources, positions, rope_lens, ends, [span.end for span in packed], wanted]
         fields.append([span.sequence.adapter for span in packed])
         fields += [starts[group * len(packed) : (group + 1) * len(packed)] for group in range(self.num_groups)]
 
-        staged = torch.empty(starts[-1] - _STAGED, dtype=torch.int32, device="cpu", pin_memory=self.buffer.is_cuda)
-        host = staged.numpy()
-        host[: offsets[-1]] = 0
+        host = array("i", [0]) * offsets[-1]
         for offset, values in zip(offsets, fields, strict=False):
-            host[offset : offset + len(values)] = values  # type: ignore[arg-type]
-        host[offsets[-1] :] = np.frombuffer(b"".join(tables), np.int32)
-        target = self.buffer[_STAGED : starts[-1]]
-        target.copy_(staged, non_blocking=True)
+            host[offset : offset + len(values)] = array("i", values)
+        host.frombytes(b"".join(tables))
+        staged = torch.frombuffer(host, dtype=torch.int32)
+        if self.buffer.is_cuda and staged.nbytes > LARGEST_UNPINNED_COPY:
+            staged = staged.pin_memory()
+        self.buffer[_STAGED : starts[-1]].copy_(staged, non_blocking=True)
+        return packed
 
-        views = [target[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
+    def batch(self, packed: list[Span], shape: Shape) -> Batch:
+        """Of what was sent last. A CUDA graph that takes this in needs only `send` before a replay."""
+        sizes, offsets = _layout(shape, self.num_groups)
+        sent = self.buffer[_STAGED:]
+        views = [sent[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
         return Batch(
             shape=shape,
             spans=packed,
-            input_ids=torch.index_select(self.buffer, 0, views[1], out=self.input_ids[:tokens]),
+            input_ids=torch.index_select(self.buffer, 0, views[1], out=self.input_ids[: shape.num_tokens]),
             positions=views[2],
             rope_lens=views[3],
             query_start=views[4],
@@ -120,6 +126,14 @@ class InputBuffers:
             block_tables=self.buffer,
             embeds=_embeds(packed),
         )
+
+
+@functools.lru_cache
+def _layout(shape: Shape, num_groups: int) -> tuple[list[int], list[int]]:
+    """The fields' sizes and offsets. Triton compiles a kernel again for a pointer that is no multiple of 16 bytes."""
+    tokens, rows = shape.num_tokens, shape.num_seqs
+    sizes = [tokens, tokens, tokens, tokens, rows + 1, rows, shape.num_logits, rows, *[rows] * num_groups]
+    return sizes, list(accumulate([-(-size // 4) * 4 for size in sizes], initial=0))
 
 
 def has_embeds(span: Span) -> bool:
@@ -136,7 +150,7 @@ def to_device(values: object, dtype: torch.dtype, device: torch.device) -> torch
     return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
 
 
-def _per_token(spans: list[Span]) -> tuple[np.ndarray, "array[int]", "array[int]"]:
+def _per_token(spans: list[Span]) -> tuple["array[int]", "array[int]", "array[int]"]:
     ids, positions, rope_lens = array("i"), array("i"), array("i")
     for sequence, start, end, _, rope_len, drafts in spans:
         if end - start == 1:
@@ -148,7 +162,7 @@ def _per_token(spans: list[Span]) -> tuple[np.ndarray, "array[int]", "array[int]
             ids.extend(drafts)
             positions.extend(range(start + sequence.rope_offset, end + sequence.rope_offset))
             rope_lens.extend(array("i", [rope_len]) * (end - start))
-    return np.frombuffer(ids, np.int32), positions, rope_lens
+    return ids, positions, rope_lens
 
 
 def _embeds(spans: list[Span]) -> torch.Tensor | None:

@@ -95,6 +95,8 @@ class Engine:
         prompts = [span for span in spans if span.start < span.sequence.prompt_len]
         generated = [span for span in spans if span.start >= span.sequence.prompt_len]
         first = self.executor.run(decode, generated) if generated else None
+        if first is not None and prompts:
+            first = first.clone()
         second = self.executor.run(prefill, prompts) if prompts else None
         if first is None or second is None:
             return generated + prompts, second if first is None else first
@@ -105,7 +107,7 @@ class Engine:
         if draw is None:
             return self._receive()
         self._send(draw)
-        run_ahead = draw.run_ahead and may_run_ahead and len(draw.tokens) <= MAX_ROWS
+        run_ahead = draw.run_ahead and may_run_ahead and len(draw.sequences) <= MAX_ROWS
         if run_ahead and self.drafter:
             run_ahead = not self._may_draft(self.drafter)
         if run_ahead:
@@ -173,7 +175,7 @@ class Engine:
                 sequence.tokens.append(~row)
         on_gpu = draw.tokens.is_cuda
         tensors = [tensor.to("cpu", non_blocking=on_gpu) for tensor in (draw.tokens, *draw.extras)]
-        arrived = torch.cuda.current_stream().record_event() if on_gpu else None
+        arrived = torch.cuda.current_stream(draw.tokens.get_device()).record_event() if on_gpu else None
         lengths = [len(sequence.tokens) for sequence in draw.sequences]
         self.in_flight.append(_InFlight(draw.sequences, lengths, tensors, arrived))
 

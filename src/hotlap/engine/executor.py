@@ -21,10 +21,16 @@ from hotlap.tuning.attach import this_thread
 log = logging.getLogger("hotlap")
 
 CAPTURES_ON = ("cuda",)
+# Rows. A small model's step takes less time than the host does, so it saves a launch; but each graph keeps its logits.
+MOST_REPLAYED_LOGITS = 16
 
 
 def can_capture(spec: CacheSpec) -> bool:
     return spec.device.type in CAPTURES_ON
+
+
+def _replays_logits(bucket: Shape) -> bool:
+    return bucket.max_query_len == 1 and bucket.num_logits <= MOST_REPLAYED_LOGITS
 
 
 class Executor:
@@ -47,7 +53,7 @@ class Executor:
             self.notes.append(text)
 
     def run(self, runner: ModelRunner, spans: list[Span]) -> torch.Tensor | None:
-        """The logits that `spans` ask for, in their order, if any. The runner's next run may overwrite them."""
+        """The logits that `spans` ask for, in their order, if any. The next run may overwrite them."""
         if any(map(has_own_prefill, spans)):
             return self._run_apart(runner, spans)
         shape = Shape.of(spans)
@@ -55,9 +61,11 @@ class Executor:
         if can_capture(self.cache.spec) and not has_embeds(spans[0]):
             bucket = runner.bucket(shape, spans)
         graph = bucket and self._graph(runner, bucket)
-        batch = self.inputs.load(spans, bucket if bucket and graph else shape)
+        packed = self.inputs.send(spans, bucket if bucket and graph else shape)
+        if bucket and graph and _replays_logits(bucket):
+            return graph()[: shape.num_logits] if shape.num_logits else None
         with without_autocast(self.cache.spec.device):
-            output = graph() if graph else runner(batch, self.cache)
+            output = graph() if graph else runner(self.inputs.batch(packed, shape), self.cache)
             return runner.logits(output[: shape.num_logits]) if shape.num_logits else None
 
     def capture_ahead(self, runner: ModelRunner, buckets: Iterable[Shape]) -> None:
@@ -104,9 +112,9 @@ class Executor:
                 )
                 return None
         try:
-            step = functools.partial(runner, self.inputs.load([], bucket), self.cache)
+            self.inputs.send([], bucket)
             with without_autocast(self.cache.spec.device):
-                graphs[bucket] = capture(step, share_with=self.first)
+                graphs[bucket] = capture(functools.partial(self._step, runner, bucket), share_with=self.first)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -118,6 +126,10 @@ class Executor:
         self.first = self.first or graphs[bucket]
         runner.cuda_graph |= graphs[bucket] is not None
         return graphs[bucket]
+
+    def _step(self, runner: ModelRunner, bucket: Shape) -> torch.Tensor:
+        output = runner(self.inputs.batch([], bucket), self.cache)
+        return runner.logits(output) if _replays_logits(bucket) else output
 
     def _note(self, text: str, detail: str) -> None:
         if not any(note.startswith(text) for note in self.notes):

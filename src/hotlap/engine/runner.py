@@ -35,7 +35,7 @@ class ModelRunner(ABC):
         raise NotImplementedError
 
     def logits(self, output: torch.Tensor) -> torch.Tensor:
-        """From rows of a call's result. It runs outside CUDA graphs, so that none of them keeps a batch of logits."""
+        """From rows of a call's result. Only for a few decoding rows is it part of their CUDA graph."""
         return output
 
     def bucket(self, shape: Shape, spans: list[Span]) -> Shape | None:

@@ -6,6 +6,8 @@ all, and check that it is kept. If it is not, no worse token is either, so take 
 check again. One kernel sums up each chunk of the vocabulary, and a second one reads only the chunks that matter.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -187,6 +189,13 @@ def _choose(
     tl.store(TOKENS + row, token)
 
 
+@functools.cache
+def _chunks_of(vocabulary: int) -> tuple[int, int, int]:
+    """Their number, that as a power of two, and the programs that sum them up. Triton's helpers are slow."""
+    chunks = triton.cdiv(vocabulary, CHUNK.value)
+    return chunks, triton.next_power_of_2(chunks), triton.cdiv(chunks, SUMMED_CHUNKS)
+
+
 def sample(
     logits: torch.Tensor, parameters: torch.Tensor, noise: torch.Tensor | None, seen: torch.Tensor | None
 ) -> torch.Tensor:
@@ -198,13 +207,10 @@ def sample(
     rows, vocabulary = logits.shape
     assert logits.is_contiguous() and parameters.shape == (rows, len(PARAMETERS)) and vocabulary < 2**24
     assert noise is None or (noise.shape == logits.shape and noise.is_contiguous())
-    chunks = triton.cdiv(vocabulary, CHUNK.value)
-    chunk_block = triton.next_power_of_2(chunks)
+    chunks, chunk_block, programs = _chunks_of(vocabulary)
     sums = parameters.new_empty(rows, 5, chunks)  # The last of the five is for the list of chunks that matter.
     tokens = parameters.new_empty(rows, dtype=torch.int32)
-    _sum_chunks[rows, triton.cdiv(chunks, SUMMED_CHUNKS)](
-        logits, noise, seen, parameters, sums, vocabulary, chunks, SUMMED_CHUNKS
-    )
+    _sum_chunks[rows, programs](logits, noise, seen, parameters, sums, vocabulary, chunks, SUMMED_CHUNKS)
     _choose[(rows,)](
         logits, noise, seen, parameters, sums, tokens, vocabulary, chunks, chunk_block,
         min(SCANNED_CHUNKS, chunk_block), num_warps=4 if noise is None else 16,
