@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 from hotlap.kernels.linear import Tile
 from hotlap.kernels.paged import Split
-from hotlap.kernels.search import first_of, run_in_threads
+from hotlap.kernels.search import compile_ahead, first_of
 from hotlap.kernels.settings import Settings
 from hotlap.layers.decoder import decode_shape
 from hotlap.llm.kernel_search import CONTEXT, LAYERS, Sample, fused_runner
@@ -48,7 +48,7 @@ def search(job: str) -> None:
     best = first_of(ranked)
     sample = Sample(runner, parts.spec)
     changes = [{role: option} for role in ranked for option in ranked[role]]
-    run_in_threads([sample.idle(decode_shape(rows), best | change) for change in changes])
+    compile_ahead([sample.idle(decode_shape(rows), best | change) for change in changes])
     timer = sample.timer([CONTEXT] * rows)
 
     def seconds(settings: Settings) -> float:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import pytest
+import triton
 from peft import LoraConfig, get_peft_model
 from triton.runtime.build import compile_module_from_src
 from triton.runtime.errors import OutOfResources
@@ -12,8 +13,9 @@ import hotlap
 from hotlap.engine.mode import inference
 from hotlap.files import cache_folder
 from hotlap.hf.caches import cache_spec_of
-from hotlap.kernels.search import fastest, run_in_threads
+from hotlap.kernels.search import compile_ahead, fastest
 from hotlap.llm import kernel_search
+from tests.kernels.compile_for_card import AbsentCard
 from tests.llm.bugs import in_heads, plant
 from tests.models import DEVICE, candidates, decode_graph, tiny, winners
 
@@ -44,8 +46,26 @@ def test_threads_that_compile_never_get_each_others_launcher():
         modules.extend(compile_module_from_src(LAUNCHER % number, "launcher") for number in (1, 2, 1, 2))
 
     modules = []
-    run_in_threads([load_each_twice])
-    assert [module.launch for module in modules] == [1, 2, 1, 2]
+    compile_ahead([load_each_twice])
+    assert [module.launch for module in modules[-4:]] == [1, 2, 1, 2]
+
+
+def nothing():
+    pass
+
+
+def test_a_kernel_that_failed_to_compile_ahead_is_compiled_again(monkeypatch, tmp_path):
+    def launch():
+        return kernel.warmup(grid=(1,))
+
+    kernel = triton.JITFunction(nothing)
+    monkeypatch.setattr(triton.runtime.driver, "_active", AbsentCard(90))
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.raises(OSError):
+        compile_ahead([launch])
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "folder"))
+    assert launch().name == "nothing"
 
 
 @pytest.mark.parametrize(
@@ -57,7 +77,7 @@ def test_searched_settings_are_recalled_unless_their_file_is_damaged(monkeypatch
     runner = kernel_search.fused_runner(model, spec)
     last = runner.launch.options(2)["down"][-1]
     monkeypatch.setattr(kernel_search, "SMALLEST_LAYER", 0)
-    monkeypatch.setattr(kernel_search, "run_in_threads", lambda _: None)
+    monkeypatch.setattr(kernel_search, "compile_ahead", lambda _: None)
     monkeypatch.setattr(kernel_search.Sample, "timer", lambda *_: lambda settings: 1 + (settings["down"] != last))
     with inference(model.device):
         kernel_search.prepare_kernels(runner, spec, 2, [2])
@@ -118,7 +138,7 @@ def test_what_was_timed_on_a_busy_device_is_marked_and_not_remembered(monkeypatc
     assert (decode_graph(model)["busy"], decode_graph(model)["share_of_limit"]) == (True, None)
 
     monkeypatch.setattr(kernel_search, "SMALLEST_LAYER", 0)
-    monkeypatch.setattr(kernel_search, "run_in_threads", lambda _: None)
+    monkeypatch.setattr(kernel_search, "compile_ahead", lambda _: None)
     monkeypatch.setattr(kernel_search.Sample, "timer", lambda *_: lambda settings: 1)
     runner = model.generate.plan.runners.decode
     with inference(model.device):

@@ -5,16 +5,19 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
+from typing import Any
 
+import triton
 from triton.runtime import build
 from triton.runtime.errors import OutOfResources
 
 from hotlap.kernels.settings import Options, Settings
 
 SMALLEST_GAIN = 0.001
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def first_of(options: Options) -> Settings:
@@ -46,13 +49,44 @@ def _keep_launchers_apart() -> None:
         build._load_module_from_path = load_copy
 
 
-def run_in_threads(launches: Sequence[Callable[[], object]]) -> None:
-    """To compile their kernels side by side: Triton's compiler leaves Python's lock for much of its work."""
+@contextlib.contextmanager
+def _compiling_instead_of_launching() -> Iterator[None]:
+    """In this thread. Each kernel compiles once, beside the others: Triton's compiler often leaves Python's lock."""
+    run, thread = triton.JITFunction.run, threading.get_ident()
+    caches: dict[int, dict[Any, Any]] = {}
+
+    def warm_up(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> Any:
+        caches[id(kernel)] = kernel.device_caches
+        return run(kernel, *arguments, warmup=warmup or threading.get_ident() == thread, **options)
+
+    triton.JITFunction.run = warm_up
+    try:
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+            yield
+    finally:
+        triton.JITFunction.run = run
+        for by_device in caches.values():
+            for compiled, *_ in by_device.values():
+                _forget_failures(compiled)
+
+
+def _forget_failures(compiled: dict[str, Any]) -> None:
+    """Triton 3.8 would raise the same error at each later launch, though its cause, such as a full disk, is gone."""
+    for key, kernel in list(compiled.items()):
+        if isinstance(kernel, triton.FutureKernel) and kernel.future.exception():
+            del compiled[key]
+
+
+def compile_ahead(launches: Sequence[Callable[[], object]]) -> None:
+    """The first round leaves the kernels' results unwritten. The second builds their launchers, and may raise."""
 
     def attempt(launch: Callable[[], object]) -> None:
         with contextlib.suppress(OutOfResources):
             launch()
 
+    with _ONE_AT_A_TIME, _compiling_instead_of_launching():
+        for launch in launches:
+            launch()
     _keep_launchers_apart()
     with ThreadPoolExecutor() as pool:
         list(pool.map(attempt, launches))

@@ -18,7 +18,7 @@ from hotlap.engine.mode import inference
 from hotlap.engine.sequence import Sequence as TokenSequence
 from hotlap.engine.sequence import Span
 from hotlap.errors import Unsupported
-from hotlap.kernels.search import each_option, fastest, run_in_threads
+from hotlap.kernels.search import compile_ahead, each_option, fastest
 from hotlap.kernels.settings import INTERPRETED, Card, Settings
 from hotlap.layers.attention import Attention
 from hotlap.layers.base import Layer, pieces_of
@@ -84,7 +84,7 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     distinct = {launch.kernels_of(one): one for one in shapes}  # Of long ones that are alike, the shortest stays.
     jobs += [sample.idle(shape, launch.settings(shape)) for shape in distinct.values()]
     synchronize(spec.device)  # The threads may be on another stream.
-    run_in_threads([*sampler_launches(runner.decoder.head.out_features, spec), *jobs])
+    compile_ahead([*sampler_launches(runner.decoder.head.out_features, spec), *jobs])
     synchronize(spec.device)
 
     memo = _memo(runner, spec)
