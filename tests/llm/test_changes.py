@@ -11,6 +11,7 @@ import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface, GenerationMixin, TopKLogitsWarper
+from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 from transformers.models.llama import modeling_llama as llama
@@ -96,6 +97,7 @@ OF_THE_CODE = {
     "a module's function": lambda patch: patch.setattr(llama, "rotate_half", doubled(llama.rotate_half)),
     "a function's code": lambda patch: patch.setattr(llama.rotate_half, "__code__", (lambda x: x).__code__),
     "PyTorch's function": lambda patch: patch.setattr(nn.functional, "silu", doubled(nn.functional.silu)),
+    "a tensor's method": lambda patch: patch.setattr(torch.Tensor, "pow", doubled(torch.Tensor.pow)),
     "a registered attention": lambda patch: patch.setitem(AttentionInterface._global_mapping, "sdpa", softer_sdpa),
 }
 BACKENDS = ["eager", "fused", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -174,6 +176,16 @@ def test_a_replaced_method_of_the_loop_is_called(name, monkeypatch):
     assert (seen, calls(model)) == ([name], (0, 1))
 
 
+@pytest.mark.parametrize("kind", [DynamicCache, DynamicLayer])
+def test_a_patch_of_the_cache_runs_as_stock(kind, monkeypatch):
+    model, twin, update = hotlap.tune(tiny(), backends=["eager"]), tiny(), kind.update
+    monkeypatch.setattr(kind, "update", lambda self, keys, *more, **named: update(self, keys.round(), *more, **named))
+    agree(model, twin)
+    assert calls(model) == (0, 1) and f"{kind.__name__}.update() was replaced" in reasons(model)
+    agree(hotlap.tune(model, backends=["eager"]), twin)
+    assert calls(model) == (0, 1)
+
+
 def test_a_replaced_warper_is_not_fused_away(monkeypatch):
     model = hotlap.tune(tiny(), backends=["eager"])
     monkeypatch.setattr(TopKLogitsWarper, "__call__", lambda _, ids, scores: scores.index_fill(1, ids[0, :1], 1e4))
@@ -242,7 +254,12 @@ def test_a_loaded_choice_is_verified_against_code_that_was_replaced_since(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "backend", ["eager", *(pytest.param(one, marks=pytest.mark.slow) for one in ("fused", "inductor"))]
+    "backend",
+    [
+        "eager",
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ("fused", "inductor")),
+        pytest.param("cuda_graph", marks=pytest.mark.gpu),
+    ],
 )
 def test_drawn_changes_make_no_difference(backend):
     def mode(model, _):
@@ -250,7 +267,7 @@ def test_drawn_changes_make_no_difference(backend):
 
     changes = [change for change, _ in OF_A_MODEL.values()] + [own_attention, mode]
     counts = []
-    for seed in range({"eager": 12, "fused": 4, "inductor": 2}[backend]):
+    for seed in range({"eager": 12, "fused": 4, "cuda_graph": 4, "inductor": 2}[backend]):
         rng, model, twin = random.Random(seed), hotlap.tune(tiny(), strategy=backend, batch_sizes=[1]), tiny()
         with pytest.MonkeyPatch.context() as patch:
             for change in rng.sample([*changes, *OF_THE_CODE], 4):

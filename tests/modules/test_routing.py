@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 from dataclasses import dataclass
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -208,6 +209,8 @@ class Squashed(Net):
         (lambda patch, net: patch.setattr(Net, "forward", lambda self, x: -x), "Net.forward"),
         (lambda patch, net: patch.setattr(nn.GELU, "forward", lambda self, x: -x), "GELU.forward"),
         (lambda patch, net: patch.setattr(nn.functional, "gelu", lambda x, **_: -x), "functional.gelu"),
+        (lambda patch, net: patch.setattr(torch.Tensor, "tanh", lambda x: -x), "Tensor.tanh"),
+        (lambda patch, net: patch.setattr(torch.Tensor, "__mul__", lambda x, y: -x), "Tensor.__mul__"),
         (lambda patch, net: patch.setitem(globals(), "squash", torch.neg), "squash"),
         (lambda patch, net: patch.setattr(squash, "__code__", (lambda x: -x).__code__), "squash"),
         (lambda patch, net: patch.setattr(net, "__class__", Net), "the module"),
@@ -224,6 +227,68 @@ def test_code_that_is_replaced_after_tuning_runs(replace, name, monkeypatch):
         assert torch.equal(model(X), stock(X)) and not torch.equal(stock(X), before)
     assert torch.equal(model(X), before)
     assert calls(model) == (2, 1) and f"{name} has changed" in reasons(model)
+
+
+class Scaler:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def apply(self, y):
+        return y * self.factor
+
+
+class Finished(Net):
+    def forward(self, x):
+        return self.finish(super().forward(x))
+
+
+def by_entry(y, entries):
+    return y * entries["factor"]
+
+
+def by_lookup(get, y):
+    return y * get("factor")
+
+
+def by_attribute(holder, y):
+    return y * holder.factor
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda scaler, _: scaler.apply,
+        lambda scaler, _: functools.partial(by_entry, entries=vars(scaler)),
+        lambda scaler, _: functools.partial(by_lookup, vars(scaler).get),
+        lambda _, settings: functools.partial(by_attribute, settings),
+    ],
+)
+@pytest.mark.parametrize("is_swapped", [False, True])
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_a_callable_holds_is_watched(make, is_swapped):
+    def holders(factor):
+        settings = ModuleType("settings")
+        settings.factor = factor
+        return Scaler(factor), settings
+
+    model, first = Finished(), holders(1.0)
+    model.finish = make(*first)
+    before = hotlap.tune(model, [X], backends=[Traced()], strategy="traced")(X)
+    if is_swapped:
+        model.finish = make(*holders(4.0))
+    else:
+        first[0].factor = first[1].factor = 4.0
+    assert torch.equal(model(X), before * 4) and calls(model) == (1, 1)
+
+
+def test_a_frozen_model_that_asks_for_the_gradient_mode_gets_the_original_code():
+    model = Finished().requires_grad_(False)
+    model.finish = lambda y: -y if torch.is_grad_enabled() else y
+    hotlap.tune(model, [X], backends=[Given("plain", torch.no_grad())], strategy="plain")
+    before = model(X)
+    with torch.enable_grad():
+        assert torch.equal(model(X), -before)
+    assert calls(model) == (1, 1) and "gradients are on" in reasons(model)
 
 
 def test_weights_that_are_untied_are_noticed():

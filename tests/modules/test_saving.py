@@ -237,6 +237,20 @@ def with_object(limit):
     return model
 
 
+def with_method(limit):
+    model = type("Own", (Limited,), {"forward": lambda self, x: self.cap(x)})()
+    holder = type("Cap", (), {"apply": lambda self, x: x.clamp(max=self.highest)})()
+    holder.highest, model.cap = limit, holder.apply
+    return model
+
+
+def with_module(limit):
+    model = with_object(limit)
+    options, model.options = model.options, ModuleType("options")
+    vars(model.options).update(vars(options))
+    return model
+
+
 def with_listed_layer(limit):
     model = Limited()
     model.tables.append(nn.Sequential(nn.Hardtanh(0, limit)))
@@ -251,6 +265,8 @@ def with_listed_layer(limit):
         with_class_attribute,
         with_decorator,
         with_object,
+        with_method,
+        with_module,
         with_listed_layer,
     ],
 )

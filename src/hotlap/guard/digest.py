@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from hotlap.guard.attributes import PLAIN, Config, attributes_of, holds_settings, is_users_object, layer_classes
-from hotlap.guard.origin import USERS, package_of
+from hotlap.guard.origin import USERS, is_users, package_of
 from hotlap.guard.reach import Reach, with_inner
 
 # What transformers and diffusers note about how a model was loaded.
@@ -111,6 +111,11 @@ class _Describer:
             return _contents(value)
         if isinstance(value, functools.partial):
             return self.text((value.func, value.args, value.keywords), package=package)
+        if isinstance(value, types.MethodType) and is_users_object(value.__self__):
+            return self.text((value.__func__, value.__self__), package=package)
+        if isinstance(value, types.ModuleType) and package is None and is_users(value):
+            read = {name: item for name, item in vars(value).items() if name in self.read and name[:2] != "__"}
+            return _name_of(value) + self.fields(read, USERS)
         if isinstance(value, types.MethodType | staticmethod | classmethod | property):
             return self.text(value.fget if isinstance(value, property) else value.__func__, package=package)
         if isinstance(value, types.FunctionType):

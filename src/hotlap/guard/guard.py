@@ -1,8 +1,10 @@
 """Takes a model in as it is now, and tells later whether and where it has changed."""
 
+import functools
 import operator
 from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain
+from types import BuiltinMethodType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -145,6 +147,10 @@ class Guard:
             return value.dtype, value.shape, value.tobytes()
         if isinstance(value, (dict, *COLLECTIONS)):
             return self._note_collection(label, value, is_read)
+        if is_read and isinstance(value, functools.partial):
+            return self._note(label, (value.func, value.args, value.keywords), is_read)
+        if is_read and isinstance(value, MethodType | BuiltinMethodType):
+            return _Same(getattr(value, "__func__", value)), self._note(label, value.__self__, is_read)
         if holds_settings(label.rpartition(".")[2], value) or (is_read and is_users_object(value)):
             self._open(label, value, is_read)
         elif is_read and isinstance(value, nn.Module) and id(value) not in self._opened:

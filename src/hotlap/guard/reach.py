@@ -24,6 +24,8 @@ LIBRARIES = {"torch", "transformers", "peft", "kernels", "huggingface_hub", "num
 _KERNEL_PACKAGES = {"fla", "causal_conv1d"}
 # Functions of these modules are watched, but not read: they mention half of their library.
 _PLUMBING = {"utils", "modeling_utils", "overrides", "module", "logging"}
+_TENSOR_NAMES = dir(torch.Tensor)
+_OPERATORS = {name for name in _TENSOR_NAMES if name.startswith("__") and callable(vars(operator).get(name))}
 _code_of = operator.attrgetter("__code__")
 
 
@@ -41,6 +43,7 @@ class Reach:
         self._choices = _named_choices(module)
         self._mention(ENTRIES)
         self._add_layers(module, "")
+        self._add_tensor_methods()
         while self._due:
             self._due.pop()()
         self._seen.clear()  # It would keep layers alive that have been replaced.
@@ -56,6 +59,9 @@ class Reach:
         slots = [slot.label for slot in self.slots.values() if slot.is_code and not slot.holds()]
         pairs = zip(self.functions, self._codes, strict=True)
         return slots + [function.__qualname__ for function, code in pairs if function.__code__ is not code]
+
+    def calls(self, function: Callable[..., Any]) -> bool:
+        return any(slot.value is function for slot in self.slots.values())
 
     def _mention(self, names: Iterable[str]) -> None:
         for name in names:
@@ -79,6 +85,20 @@ class Reach:
                 for name, value in attributes_of(layer):
                     if not isinstance(value, (*PLAIN, torch.Tensor)):
                         self._when_mentioned(name, self._visit, f"{path}.{name}".lstrip("."), value)
+
+    def _add_tensor_methods(self) -> None:
+        for name in _TENSOR_NAMES:
+            if name in _OPERATORS:
+                self._add_member((torch.Tensor,), name)
+            else:
+                self._when_mentioned(name, self._add_member, (torch.Tensor,), name)
+
+    def _add_module(self, module: types.ModuleType) -> None:
+        """One of the user's, such as a file of settings, that is handed around as a value."""
+        if self._is_new(module):
+            for name in [name for name in vars(module) if not name.startswith("__")]:
+                label = f"{module.__name__}.{name}"
+                self._when_mentioned(name, self._add_slot, module, label, name, Entry(vars(module), name))
 
     def _add_class(self, kind: type) -> None:
         if not self._is_new(kind):
@@ -114,13 +134,16 @@ class Reach:
             self._due.append(functools.partial(self._visit, label, value))
 
     def _visit(self, label: str, value: Any) -> None:
-        if isinstance(value, (*PLAIN, torch.Tensor, types.ModuleType)) or value is ABSENT:
+        if isinstance(value, (*PLAIN, torch.Tensor)) or value is ABSENT:
             return
         if isinstance(value, nn.Module):
             self._add_layers(value, label)
         elif isinstance(value, type):
             if is_users(value):
                 self._add_class(value)
+        elif isinstance(value, types.ModuleType):
+            if is_users(value):
+                self._add_module(value)
         elif self._is_new(value):
             if isinstance(value, types.FunctionType):
                 self._read(label, value)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, cache_utils
 from transformers.cache_utils import LinearAttentionLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 
@@ -21,6 +21,14 @@ _LOOP_METHODS = (
     "generate", "prepare_inputs_for_generation", "_prepare_position_ids_for_generation",
     "_update_model_kwargs_for_generation", "_prefill", "_sample",
 )  # fmt: skip
+_CACHE_METHODS = [
+    (kind, name)
+    for kind in (
+        cache_utils.DynamicCache, cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer,
+        cache_utils.StaticCache, cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer,
+    )
+    for name in ("update", "get_seq_length", "get_mask_sizes")
+]  # fmt: skip
 
 
 def cache_argument(model: nn.Module) -> str | None:
@@ -244,6 +252,11 @@ def foreign_loop_method(model: Any) -> str | None:
     if type(model).generate is not GenerationMixin.generate:
         return "generate"
     return next((name for name in _LOOP_METHODS if not is_stock(getattr(type(model), name))), None)
+
+
+def foreign_cache_method() -> str | None:
+    """The paged cache takes the place of transformers', so a patch of theirs would be left out."""
+    return next((f"{kind.__name__}.{name}" for kind, name in _CACHE_METHODS if not is_stock(getattr(kind, name))), None)
 
 
 def is_stock(function: Any) -> bool:

@@ -24,13 +24,15 @@ def check_model(model: Any, *, tuned: bool = False) -> None:
 
 def check_loop(model: Any) -> None:
     """The guard does not see these methods, because `forward` does not reach them."""
-    if compat.foreign_loop_method(model):
+    if any(_of_the_loop(model)):
         check_model(model, tuned=True)
 
 
 def _of_the_loop(model: Any) -> Iterator[str]:
     if name := compat.foreign_loop_method(model):
         yield f"the model has a {name}() of its own: use a class that keeps transformers'"
+    if name := compat.foreign_cache_method():
+        yield f"transformers' {name}() was replaced: undo that patch"
 
 
 def _of_the_model(model: Any, tuned: bool) -> Iterator[str]:

@@ -193,7 +193,8 @@ class TunedForward(Override):
             raise Unsupported("the call is being traced or transformed")
         if not torch.is_grad_enabled():
             return
-        if any(tensor.requires_grad for tensor in chain(tensors, self.owner.parameters(), self.guard.weights)):
+        used = chain(tensors, self.owner.parameters(), self.guard.weights)
+        if self.reads_grad_mode or any(tensor.requires_grad for tensor in used):
             raise Unsupported("gradients are on: call it under torch.no_grad() or torch.inference_mode()")
 
     def _look(self, route: Route) -> None:
@@ -230,6 +231,7 @@ class TunedForward(Override):
         # A CUDA graph may be replayed before the look, so the memory that it reads has to stay allocated.
         self.values = WeightValues(guard.weights)
         self.weights_memory = set(map(memory_of, guard.weights))
+        self.reads_grad_mode = guard.code.calls(torch.is_grad_enabled)
         self.guard = guard
 
 
