@@ -73,6 +73,17 @@ def test_a_nan_is_not_lost():
     assert "x holds a NaN" in reasons(model) and "x has a value over" in reasons(model)
 
 
+def test_a_nan_that_the_model_makes_is_not_lost():
+    def largest(self, x):
+        y = (x + 50).log()
+        return y.amax(-1), y.argmax(-1)
+
+    model, stock = tuned_and_stock(Computes(largest), [X], "onnxruntime")
+    for x in (X * 2, with_one(X, -51)):
+        assert_close(model(x), stock(x), equal_nan=True)
+    assert calls(model) == (1, 1) and "the tuned code failed" in reasons(model)
+
+
 @pytest.mark.parametrize("backend", REAL)
 def test_an_id_out_of_range_raises(backend):
     model, stock = tuned_and_stock(nn.Sequential(nn.Embedding(200, 8), nn.Linear(8, 3)).eval(), [IDS], backend)

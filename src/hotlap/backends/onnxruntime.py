@@ -7,18 +7,11 @@ from torch import nn
 
 from hotlap.backends import Runner, require
 from hotlap.backends.export import export, quietly
+from hotlap.backends.strict_onnx import made_strict
 from hotlap.errors import Unsupported
 from hotlap.graphs.graph import Graph
 
 MOST_BYTES = 2**31  # of one protobuf message
-
-OUT_OF_RANGE = 2**31 - 1
-# The operations that take no negative index, and the place of their indices among their arguments.
-_INDICES_AT = {
-    torch.ops.aten.embedding.default: 1,
-    torch.ops.aten.gather.default: 2,
-    torch.ops.aten.index_select.default: 2,
-}
 
 
 class OnnxRuntime:
@@ -33,7 +26,7 @@ class OnnxRuntime:
         if sum(weight.nbytes for weight in module.parameters()) >= MOST_BYTES:
             raise Unsupported("the weights are over 2 GB, which is the most that one ONNX file holds")
         with quietly("torch.onnx", "onnxscript", "onnx_ir"):
-            program = torch.onnx.export(_with_strict_indices(export(module, graph)), dynamo=True, verbose=False)
+            program = torch.onnx.export(made_strict(export(module, graph)), dynamo=True, verbose=False)
         assert program is not None
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with the paths of the user's files.
@@ -57,23 +50,6 @@ class OnnxRuntime:
                 return provider
         mend = "pip install onnxruntime-gpu" if wanted in ("cuda", "tensorrt") else f"it has {', '.join(available)}"
         raise Unsupported(f"this onnxruntime has no {self.provider or kind} provider: {mend}")
-
-
-def _with_strict_indices(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """ONNX counts a negative index from the end. Made too large instead, it fails, and the original then raises."""
-    graph = program.graph
-    for node in list(graph.nodes):
-        if (place := _INDICES_AT.get(node.target)) is None:
-            continue
-        indices = node.args[place]
-        with graph.inserting_before(node):
-            is_negative = graph.call_function(torch.ops.aten.lt.Scalar, (indices, 0))
-            strict = graph.call_function(torch.ops.aten.masked_fill.Scalar, (indices, is_negative, OUT_OF_RANGE))
-        is_negative.meta["val"] = indices.meta["val"] < 0
-        strict.meta["val"] = indices.meta["val"]
-        node.update_arg(place, strict)
-    program.graph_module.recompile()
-    return program
 
 
 class _Session:
