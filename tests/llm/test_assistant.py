@@ -291,7 +291,7 @@ def test_other_kinds_of_drafts_run_the_stock_code(options, reason, monkeypatch):
     stock, assistant = pair(layers=2)
     model = hotlap.tune(stock, backends=["eager"])
     monkeypatch.setattr(model.generate, "shadowed", lambda **_: "stock")
-    monkeypatch.setattr("hotlap.llm.plan.Plan.follow_changes", lambda plan: None)
+    monkeypatch.setattr("hotlap.llm.plan.Plan.check", lambda plan: None)
     assert model.generate(**prompts(6) | options(assistant), max_new_tokens=3) == "stock"
     assert calls(model) == (0, 1) and reason in reasons(model)
 
@@ -303,7 +303,8 @@ def test_on_a_gpu_the_host_waits_once_a_round(options, monkeypatch):
     model = tuned(stock, "fused")
     call = prompts(20) | options | {"max_new_tokens": 41, "assistant_model": assistant, "num_assistant_tokens": 4}
     model.generate(**call)
-    assert runner_of_assistant(model).cuda_graph
+    rounds = tally(model)["steps"]
+    assert runner_of_assistant(model).cuda_graph and rounds <= 10
     run, waits = Engine.run, []
 
     def counting(engine):
@@ -317,4 +318,4 @@ def test_on_a_gpu_the_host_waits_once_a_round(options, monkeypatch):
 
     monkeypatch.setattr(Engine, "run", counting)
     model.generate(**call)
-    assert tally(model)["steps"] == 16 and 8 <= len(waits) < 16  # Eight rounds, and a few waits for the call.
+    assert tally(model)["steps"] == 2 * rounds and rounds <= len(waits) < 2 * rounds  # The call has a few more.

@@ -172,6 +172,19 @@ def test_a_fallback_lists_every_obstacle_with_its_cure():
     assert "self_attn.k_proj and 12 more have the forward hook my_probe: remove it" in reasons(model)
 
 
+@pytest.mark.parametrize("has_hook", [False, True])
+def test_one_obstacle_does_not_hide_the_modes(has_hook):
+    adapter = LoraConfig(task_type="CAUSAL_LM", lora_dropout=0.05, target_modules=["q_proj", "v_proj"])
+    model = tuned(get_peft_model(tiny(attention_dropout=0.1).bfloat16(), adapter)).train()
+    if has_hook:
+        model.lm_head.register_forward_hook(lambda *_: None)
+    with torch.autocast(DEVICE, torch.float16):
+        logits_of(model, **prompts(3))
+    said = reasons(model)
+    assert ("forward hook" in said) == has_hook and "autocast to torch.float16" in said
+    assert (said.count("attention_dropout=0.1"), said.count("lora_dropout.default.p=0.05")) == (1, 1)
+
+
 def test_a_model_that_fsdp_shards_after_tuning_runs_the_stock_code(tmp_path):
     from torch import distributed
     from torch.distributed.fsdp import fully_shard

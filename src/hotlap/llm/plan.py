@@ -4,7 +4,6 @@ import contextlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from hotlap.engine.choose import sampler_launches
@@ -19,7 +18,7 @@ from hotlap.llm.backends import Eager, LanguageBackend
 from hotlap.llm.changes import changes, guard_of, needs_verifying, reasons_to_tune_again
 from hotlap.llm.late_checks import LateChecks, ShortOfMemory, unless_out_of_memory
 from hotlap.llm.mixed_adapters import mixed_checks
-from hotlap.llm.modes import check_adapters_dropout, check_autocast, training_problem
+from hotlap.llm.modes import autocast_problem, check_adapters_dropout, dropout_problem, training_problem
 from hotlap.llm.obstacles import check_loop, check_model
 from hotlap.llm.parts import Parts
 from hotlap.llm.reference_run import ignores_padding
@@ -69,8 +68,19 @@ class Plan:
         executor.capture_ahead(prefill, prefill.prefill_buckets())
         executor.end_call(free_cache=True)
 
-    def follow_changes(self) -> None:
-        """Raise `Unsupported` if the model is no longer one that the winners can run."""
+    def check(self) -> None:
+        """Raise `Unsupported` if the winners cannot run the model as it is now, with all that stands in the way."""
+        try:
+            self._follow_changes()
+        except ShortOfMemory:
+            raise
+        except Unsupported as reason:
+            model = self.parts.model
+            autocast = autocast_problem(model.dtype, model.device, Marks.on(model))
+            raise Unsupported(_listed(str(reason), autocast, dropout_problem(model))) from None
+        self._check_modes()
+
+    def _follow_changes(self) -> None:
         model, quantized = self.parts.model, self.parts.quantized
         check_loop(model)
         if self.own_state:
@@ -90,13 +100,12 @@ class Plan:
         else:
             self._rebuild(now, changes(now, self.guard))
 
-    def check_modes(self) -> None:
+    def _check_modes(self) -> None:
         """Raise `Unsupported` if training mode or autocast would give other results than the runners do."""
         model = self.parts.model
         marks = self.marks = self.marks or Marks.on(model)
-        kind = self.format[1].type
-        own = [torch.get_autocast_dtype(kind)] if torch.is_autocast_enabled(kind) else []
-        check_autocast(self.format[0], own + marks.autocasts)
+        if problem := autocast_problem(*self.format, marks):
+            raise Unsupported(_listed(problem, dropout_problem(model)))
         if marks.training and marks.training not in self.training_problems:
             with unless_out_of_memory():
                 self.training_problems[marks.training] = training_problem(model)
@@ -199,6 +208,10 @@ class Plan:
         self.guard = now
         self.refusal = None
         self.built = True
+
+
+def _listed(*problems: str | None) -> str:
+    return "; ".join(filter(None, problems))
 
 
 def _is_alike(now: Guard, earlier: Guard) -> bool:

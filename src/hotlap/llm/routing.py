@@ -91,8 +91,7 @@ class TunedGenerate(Override):
         turn.callback(self.lock.release)
         if self.running:
             raise Unsupported("generate() was called from inside another call of it")
-        plan.follow_changes()
-        plan.check_modes()
+        plan.check()
         return plan
 
     @contextlib.contextmanager
