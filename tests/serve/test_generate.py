@@ -150,7 +150,7 @@ def test_bad_rows_get_an_error_and_the_rest_go_on(generate):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("in.csv", "sep=;\r\n;Text;Max_New_Tokens;do_sample\r\n0;w9;2;FALSE\r\n;;;\r\n1;w4 w5;;\r\n".encode("utf-16")),
+        ("in.csv", "sep=;\r\n;Text;Max_New_Tokens;do_sample\r\n0;w9;2;FALSE\r\n;;;\r\n1;w4 w5; ;\r\n".encode("utf-16")),
         ("in.json", b'\xef\xbb\xbf[\n {"text": "w9", "max_new_tokens": 2},\n "w4 w5"\n]'),
     ],
     ids=["csv", "json"],
@@ -170,7 +170,7 @@ def test_pipes_are_read(generate, monkeypatch):
     (writer := threading.Thread(target=Path("pipe").write_text, args=["w4\nw5\n"])).start()
     assert generate(file="pipe") == 0
     writer.join()
-    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BytesIO(b"w4\nw5\nw6")))
+    monkeypatch.setattr("sys.stdin", SimpleNamespace(buffer=io.BytesIO(b'prompt\nw4\n"w5"\nw6')))
     assert generate("--resume", file="-") == 0 and generate.served == 1
     assert [row["prompt"] for row in read()] == ["w4", "w5", "w6"]
 
@@ -242,7 +242,7 @@ def test_rows_that_have_no_answer_yet_may_change(generate):
         ("", b"\n", "holds no prompt"),
         ("", b'{"question": "a"}', 'line 1 has 0 of the keys "prompt"'),
         ("", b'{"prompts": [\n"a",\n"b"\n]}', "line 1 is not a JSON object"),
-        ("", b'"a"\n' * 9999 + '"café"'.encode("cp1252"), "save it as UTF-8"),
+        ("", b'"a"\n' * 9999 + '"café"'.encode("cp1252"), "line 10000 is not UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -1,6 +1,8 @@
 """Reads the prompt of each record in a file: a text, or chat messages."""
 
+import contextlib
 import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +57,23 @@ def _field(record: dict[str, Any], where: str) -> Any:
     """Data sets that have both a prompt and messages put the answer into the messages, so the prompt comes first."""
     # A table that is saved as JSON has null for what a row lacks.
     fields = [(key.strip().lower(), value) for key, value in record.items() if value is not None]
-    found = [value for key, value in fields if key in KEYS] or [value for key, value in fields if key == "messages"]
+    found = [value for key, value in fields if key in KEYS]
+    found = found or [_message_list(value, where) for key, value in fields if key == "messages"]
     if len(found) != 1:
         raise HotlapError(f'{where} has {len(found)} of the keys "prompt", "text" and "messages": give it exactly one')
     if isinstance(found[0], list) and record.get("tools"):
         raise HotlapError(f'{where} has "tools", which are not read: apply the chat template, and give it as "prompt"')
     return found[0]
+
+
+def _message_list(value: Any, where: str) -> list[Any]:
+    """A database or a table saves a list as a string of JSON."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, list):
+        raise HotlapError(f'the "messages" of {where} are no JSON list: write [{{"role": "user", "content": "..."}}]')
+    return value
 
 
 def _text(value: Any, where: str) -> str:

@@ -9,18 +9,17 @@ import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 from hotlap.bench.limits import MOST_FILE_BYTES, MOST_LINES
 from hotlap.errors import HotlapError
 
 DELIMITERS = ",;\t"
 _NO_DELIMITER = "\x1f"
-_NOT_UNICODE = "it is not Unicode text: save it as UTF-8"
-_NOT_TEXT = "it is not text: save it as UTF-8"
+_NOT_TEXT = "line {} has a NUL, so it is not text: correct it, or save the file as UTF-8"
 
 
-class _UnpairedQuotes(HotlapError):
+class UnpairedQuotes(HotlapError):
     pass
 
 
@@ -38,10 +37,10 @@ def read_bytes(path: Path) -> bytes:
 def decode(data: bytes) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
-    except UnicodeError:
-        raise HotlapError(_NOT_UNICODE) from None
-    if "\0" in text:
-        raise HotlapError(_NOT_TEXT)
+    except UnicodeDecodeError as error:
+        raise _not_unicode(error, io.BytesIO(data), len(data)) from None
+    if (nul := text.find("\0")) >= 0:
+        raise HotlapError(_NOT_TEXT.format(1 + max(text.count(ending, 0, nul) for ending in "\r\n")))
     if max(text.count("\n"), text.count("\r")) > MOST_LINES:
         raise HotlapError(f"it is over the limit of {MOST_LINES:,} lines: give a part of it")
     return text.rstrip("\x1a")
@@ -53,12 +52,28 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with path.open("rb") as file:
             encoding = json.detect_encoding(file.read(4))
-        with path.open(encoding=encoding, newline="") as text:
-            yield text
+            file.seek(0)
+            with io.TextIOWrapper(file, encoding, newline="") as text:
+                try:
+                    yield text
+                except UnicodeDecodeError as error:
+                    raise _not_unicode(error, file, file.tell()) from None
     except OSError as error:
         raise HotlapError(f"{error.strerror}, so check the path") from None
-    except UnicodeError:
-        raise HotlapError(_NOT_UNICODE) from None
+
+
+def _not_unicode(error: UnicodeDecodeError, file: BinaryIO, end: int) -> HotlapError:
+    """`error` holds only the last bytes that were read, which reach up to `end` in `file`."""
+    fault = end - len(error.object) + error.start
+    counts = {ending.encode(error.encoding): 0 for ending in "\r\n"}
+    file.seek(0)
+    while chunk := file.read(min(fault - file.tell(), 2**20)):
+        for ending in counts:
+            counts[ending] += chunk.count(ending)
+    return HotlapError(
+        f"line {1 + max(counts.values())} is not {error.encoding.upper()}, or is cut inside a character: "
+        "correct it, or save the file as UTF-8"
+    )
 
 
 def lines_of(file: TextIO) -> Iterator[str]:
@@ -66,7 +81,7 @@ def lines_of(file: TextIO) -> Iterator[str]:
     file.seek(0)
     for number, line in enumerate(iter(lambda: file.readline(MOST_FILE_BYTES + 1), ""), 1):
         if "\0" in line:
-            raise HotlapError(_NOT_TEXT)
+            raise HotlapError(_NOT_TEXT.format(number))
         if len(line) > MOST_FILE_BYTES:
             raise HotlapError(f"line {number} is over the limit of {MOST_FILE_BYTES // 10**6} MB: shorten it")
         yield line.rstrip("\x1a")
@@ -78,6 +93,7 @@ class Header:
 
     cells: list[str]
     delimiter: str
+    spaced: bool = False  # as in "id, prompt": spaces before a cell are then no part of it
 
     @classmethod
     def read(cls, file: TextIO, wanted: Collection[str]) -> "Header":
@@ -86,8 +102,8 @@ class Header:
         if (delimiter := delimiter_of(file, wanted)) is None:
             names = " or ".join(f'"{name}"' for name in wanted)
             raise HotlapError(f"its first row has no column named {names}: start it with a header that has one")
-        _, cells = next(_records(file, delimiter))
-        return cls(cells, delimiter)
+        cells = _first_row(file, delimiter, spaced=True)
+        return cls(cells, delimiter, spaced=cells != _first_row(file, delimiter, spaced=False))
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -99,7 +115,7 @@ class Header:
 
     def rows(self, file: TextIO) -> Iterator[tuple[int, list[str]]]:
         """Each with the line on which it starts. Empty ones are left out."""
-        return itertools.islice(_records(file, self.delimiter), 1, None)
+        return itertools.islice(_records(file, self.delimiter, self.spaced), 1, None)
 
     def misfit(self, line: int, cells: list[str]) -> str | None:
         width = len(self.names)
@@ -108,7 +124,7 @@ class Header:
             return None
         return (
             f"line {line} has {len(cells)} cells, and the header {width}: "
-            f"put quotes around a cell that holds {self.delimiter!r} or a line break"
+            f"put quotes around a cell that holds {self.delimiter!r} or a line break, with no space before them"
         )
 
 
@@ -134,17 +150,20 @@ class Sheet:
 def delimiter_of(file: TextIO, wanted: Collection[str]) -> str | None:
     """That with which the first row has one of the `wanted` names."""
     for delimiter in _NO_DELIMITER + DELIMITERS:  # In a single column, a comma is part of the text.
-        try:
-            _, header = next(_records(file, delimiter))
-        except (_UnpairedQuotes, StopIteration):
-            continue
-        if any(name.strip().lower() in wanted for name in header):
+        if any(name.strip().lower() in wanted for name in _first_row(file, delimiter, spaced=True)):
             return delimiter
     return None
 
 
-def _records(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines_of(file), delimiter=delimiter, strict=True, skipinitialspace=True)
+def _first_row(file: TextIO, delimiter: str, spaced: bool) -> list[str]:
+    try:
+        return next(_records(file, delimiter, spaced))[1]
+    except (UnpairedQuotes, StopIteration):
+        return []
+
+
+def _records(file: TextIO, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines_of(file), delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = 1
     try:
         for cells in reader:
@@ -153,6 +172,6 @@ def _records(file: TextIO, delimiter: str) -> Iterator[tuple[int, list[str]]]:
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error:
-        raise _UnpairedQuotes(
+        raise UnpairedQuotes(
             f'the quotes from line {line} on do not pair up: close each cell\'s, and write "" for a quote within it'
         ) from None

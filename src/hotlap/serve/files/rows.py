@@ -37,7 +37,11 @@ def decode_rows(lines: Iterable[bytes]) -> Iterator[Row]:
 
 def given(record: Record) -> Fields:
     """The fields that have a value, by their names in lower case. A table has an empty cell or null for the others."""
-    return {name.strip().lower(): value for name, value in record.fields.items() if value not in (None, "")}
+    return {name.strip().lower(): value for name, value in record.fields.items() if not _is_blank(value)}
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def prompt_or_ids(record: Record) -> Prompt | list[int]:
