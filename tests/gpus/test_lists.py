@@ -8,6 +8,7 @@ import subprocess
 import time
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 
 import psutil
 import pytest
@@ -61,6 +62,37 @@ def test_a_list_logs_each_job_sums_up_and_resumes_what_has_not_succeeded(machine
     again = listed(machine, ["# edited", *reversed(lines), lines[0]], "--resume", "--parallel", 1)
     assert again.result() == "2 of 2 succeeded, 1 had succeeded before"
     assert (machine.root / "ran").read_text().split() == ["a", "b", "b", "a"]
+
+
+def test_the_log_of_a_job_that_never_started_says_why(machine):
+    machine.only_free()
+    run = listed(machine, ["true"], "--timeout", 0)
+    assert run.finish() == 1
+    (log,) = machine.root.glob("jobs.txt.logs/*/1.log")
+    assert log.read_text().splitlines() == [line for line in run.err.splitlines() if line.startswith("error: ")] != []
+
+
+def test_lists_of_one_name_have_logs_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("x").mkdir()
+    Path("link").symlink_to("x")
+
+    def logs(*paths):
+        return {joblist.default_logs(Path(path)) for path in paths}
+
+    assert logs("jobs.txt", tmp_path / "jobs.txt") == {Path("jobs.txt.logs")}
+    assert len(logs("jobs.txt", "x/jobs.txt", "y/jobs.txt")) == 3
+    assert len(logs("x/jobs.txt", "link/jobs.txt", tmp_path / "x/jobs.txt")) == 1
+
+
+def test_a_fresh_run_forgets_only_its_own_successes(tmp_path):
+    successes = joblist.Successes(tmp_path)
+    for command in "abcc":
+        successes.add(command)
+    successes.forget({1: "b", 2: "c", 3: "d"})
+    successes.add("c")
+    assert successes.missing(dict(enumerate("abccd"))) == {1: "b", 3: "c", 4: "d"}
+    os.close(successes.descriptor)
 
 
 @pytest.mark.slow
@@ -223,6 +255,10 @@ def test_a_list_means_the_same_however_it_was_saved(content):
         (b"true\necho 'open\necho shut'", "line 2: the shell can't read it"),
         (b"true\nSEED=1 pythn train.py", 'line 2: command "pythn" not found'),
         (b"./missing.sh 1", "line 1: ./missing.sh does not exist"),
+        (b"~/nosuch.sh", "line 1: /.*nosuch.sh does not exist"),
+        (b'"nosuch" x', '"nosuch" not found'),
+        (b'A="b c" PYTHONPATH=$(pwd -P) nosuch x', '"nosuch" not found'),
+        (b"2>log nosuch|cat", '"nosuch" not found'),
     ],
 )
 def test_a_line_that_can_never_start_is_named(content, cause):
@@ -230,8 +266,42 @@ def test_a_line_that_can_never_start_is_named(content, cause):
         joblist.check(joblist.parse(content, "jobs"), "jobs", programs=True)
 
 
+@pytest.mark.parametrize(
+    ("mend", "lines"),
+    [
+        ("drop the `&`", ["nohup train >log 2>&1 &", "a & b& # both", "(train &)", "train & disown; echo $! >pid"]),
+        ("drop the `&`", ["for n in 1 2; do train $n & done"]),
+        ("`cd sub && ", ["cd sub", "export LR=3", "conda activate x", "set -e", "A='b c' B=$(date -u)", "A=(b c)"]),
+        ("`cd sub && ", ["module load cuda; cd sub && A=1 # first"]),
+        ("use `bash`", ["source env.sh", ". env.sh"]),
+        ("--parallel", ["wait"]),
+    ],
+)
+def test_a_line_that_would_only_seem_to_succeed_is_refused(mend, lines):
+    for line in lines:
+        with pytest.raises(HotlapError, match=f"jobs, line 2: .*{mend}"):
+            joblist.check({1: "true", 2: line}, "jobs", programs=False)
+
+
+def test_lines_that_only_look_like_those_are_jobs():
+    lines = [
+        "a & b & wait",
+        "serve & ask",
+        "a '&'",
+        "a \\&",
+        "a # &",
+        "a &>log",
+        "a >&2",
+        "cd a#b && c",
+        "setup",
+        "conda run a",
+    ]
+    assert joblist.check(dict(enumerate(lines)), "jobs", programs=False) == []
+
+
 def test_the_shells_own_words_are_no_missing_programs():
-    lines = ["cd runs && ./made-later", "for n in 1 2; do :; done", "f () { :; }; f", "PATH=/opt tool", "A=1", "$T x"]
+    lines = ["cd runs && ./made-later", "for n in 1 2; do :; done", "f () { :; }; f", "PATH=/opt tool", "$T x"]
+    lines += ["A=1; made-later", "./run-*.sh", "~+/tool", "((n = 1))", "time -p true", ">log"]
     assert joblist.check(dict(enumerate(lines)), "jobs", programs=True) == []
 
 

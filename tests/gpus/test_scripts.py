@@ -1,6 +1,7 @@
 """What is known of a command before it waits."""
 
 import os
+import shlex
 import subprocess
 from contextlib import suppress
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from hotlap.errors import HotlapError
 from hotlap.gpus.command import prepare, warnings
+from hotlap.gpus.syntax import SimpleCommand, split
 
 from .test_properties import quick
 
@@ -74,6 +76,24 @@ def test_grab_refuses_such_a_script_before_the_wait(machine):
 )
 def test_work_that_is_handed_to_a_server_gets_a_warning(text, server):
     assert [server in warning for warning in warnings(text)] == ([True] if server else [])
+
+
+shell_text = st.text("a1 \t=$'\"\\`#&|;(){}<>é", max_size=12)
+
+
+@quick
+@given(
+    st.lists(
+        st.tuples(shell_text, st.lists(shell_text, max_size=3), st.sampled_from(["&&", "||", "|", ";", "&"])),
+        max_size=3,
+    ),
+    shell_text,
+)
+def test_quoted_commands_come_back_as_they_were_written(parts, comment):
+    line = "".join(f"A={shlex.quote(value)} run {shlex.join(words)} 2>&1{end}" for value, words, end in parts)
+    expected = [SimpleCommand(["run", *words], [f"A={value}"], ["1"], end) for value, words, end in parts]
+    assert split(f"{line} #{comment}") == [*expected, SimpleCommand()]
+    assert split(comment)[-1].operator == ""
 
 
 @quick

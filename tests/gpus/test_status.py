@@ -1,7 +1,19 @@
 import json
+import os
 import signal
+import subprocess
 
 import psutil
+import pytest
+
+from hotlap.cli.status import _owners
+from hotlap.gpus.family import identity
+from hotlap.gpus.nvml import Card
+from hotlap.gpus.queue import Entry
+from hotlap.gpus.record import Phase, Record
+from hotlap.gpus.scene import Scene
+from hotlap.gpus.status import _card
+from hotlap.gpus.text import GIB
 
 from .machine import STAY, TOTAL, until, uuid
 
@@ -34,6 +46,33 @@ def test_status_shows_every_kind_of_owner_and_the_queue(machine):
     assert f"pid {waiter.pid}" in rows[3]
     assert rows[4].endswith("it is split into MIG instances")
     assert rows[-1].startswith(f"1 {machine.user} 2 of 1,2 2 waiting")
+
+
+@pytest.mark.parametrize("memory", [0, 10 * GIB])
+def test_a_jobs_child_is_no_other_user_of_its_card(memory):
+    pid, born = identity(os.getpid())
+    record = Record(
+        arrived=0,
+        since=0,
+        pid=pid,
+        born=born,
+        command="train",
+        count=1,
+        eligible=("0",),
+        max_used=0,
+        interval=1,
+        phase=Phase.RUNNING,
+        cards=("0",),
+        memory=memory,
+    )
+    job = Entry("job", os.getuid(), record)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+        card = Card(0, "0", total=80 * GIB, processes={child.pid: GIB, os.getppid(): GIB})
+        gpu = _card(card, 0, Scene([card], [], {"0": job}, {}, sharers={"0": [job]} if memory else {}), {})
+    assert {process["pid"]: process["job"] for process in gpu["processes"]} == {child.pid: pid, os.getppid(): None}
+    own, stranger = _owners(gpu)
+    assert f"(pid {pid}: train)" in own
+    assert f"(pid {os.getppid()}: " in stranger
 
 
 def test_a_leftover_child_keeps_the_reservation_and_is_named(machine):

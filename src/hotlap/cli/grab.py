@@ -95,7 +95,7 @@ def grab(
     if jobs:
         if command or spath:
             raise HotlapError("got both --jobs and a command: put the command in the file, on a line of its own")
-        run_list(request, ListOptions(jobs, log or Path(f"{jobs.name}.logs"), parallel, resume, detach, slurm))
+        run_list(request, ListOptions(jobs, log, parallel, resume, detach, slurm))
     if parallel or resume:
         raise HotlapError("--parallel and --resume are for a list of commands: add --jobs FILE")
     if spath and command:

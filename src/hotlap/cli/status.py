@@ -96,9 +96,10 @@ def _table(*headings: str) -> "Table":
 def _owners(gpu: dict[str, Any]) -> list[str]:
     if gpu["problem"]:
         return [gpu["problem"]]
+    others = [process for process in gpu["processes"] if process["job"] is None]
     if shares := gpu["shares"]:
         pids = {share["pid"] for share in shares}
-        return [*map(_share, shares), *(_user(process) for process in gpu["processes"] if process["pid"] not in pids)]
+        return [*map(_share, shares), *(_user(process) for process in others if process["pid"] not in pids)]
     job, waiter = gpu["reservation"], gpu["held_for"]
     if waiter and not job:
         return [_who(waiter)]
@@ -107,7 +108,7 @@ def _owners(gpu: dict[str, Any]) -> list[str]:
         lines += [f"ended, but kept by a leftover child: {_who(child)}" for child in job["kept_by"]] or [
             "kept by a process that is not visible from here: a leftover child, or a job in a container"
         ]
-    for process in gpu["processes"]:
+    for process in others:
         if not job or process["pid"] != job["pid"]:
             lines.append(_user(process))
     return lines or ([] if gpu["state"] == "free" else ["no visible process"])

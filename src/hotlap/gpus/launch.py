@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from hotlap.errors import HotlapError
 from hotlap.files import scratch_folder
-from hotlap.gpus import background, history, slurm
+from hotlap.gpus import background, history, overrides, slurm
 from hotlap.gpus.allocation import allocated, pointing_at
 from hotlap.gpus.attempts import LocalAttempt
 from hotlap.gpus.command import Command, prepare, refuse_running_tmux
@@ -23,6 +23,7 @@ from hotlap.gpus.keeper import kept
 from hotlap.gpus.progress import say
 from hotlap.gpus.queue import Ticket
 from hotlap.gpus.request import Request
+from hotlap.gpus.syntax import SimpleCommand
 from hotlap.gpus.text import plain
 from hotlap.gpus.waiter import join, wait
 from hotlap.gpus.watcher import Watcher
@@ -30,7 +31,7 @@ from hotlap.gpus.watcher import Watcher
 
 def run(request: Request, words: list[str], detach: bool, log: Path | None) -> NoReturn:
     command, warnings = prepare(words, bool(request.max_time))
-    for warning in warnings:
+    for warning in warnings + overrides.warnings([SimpleCommand(words)]):
         say(f"warning: {warning}")
     if names := already_given(request, detach):
         become(command, pointing_at(names[: request.count]), [])
@@ -71,6 +72,8 @@ def start(
 
 
 def run_on_slurm(count: int, command: list[str], options: slurm.SlurmOptions) -> NoReturn:
+    for warning in overrides.warnings([SimpleCommand(command)]):
+        say(f"warning: {warning}")
     with interruptible(), scratch_folder(Path()) as folder:
         job = slurm.SlurmJob(command, count, options, folder)
         try:

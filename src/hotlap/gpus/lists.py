@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from hotlap.errors import HotlapError
+from hotlap.errors import HotlapError, describe
 from hotlap.gpus import background, history, joblist, launch, unwatched
 from hotlap.gpus.allocation import pointing_at
 from hotlap.gpus.attempts import Attempt, LocalAttempt, SlurmAttempt
@@ -30,7 +30,7 @@ _ON_SLURM = 32  # jobs at once, unless --parallel says otherwise: each asks the 
 @dataclass(frozen=True)
 class ListOptions:
     path: Path
-    logs: Path
+    logs: Path | None
     parallel: int | None
     resume: bool
     detach: bool
@@ -67,10 +67,15 @@ class _Local:
             background.redirect(log)
             os.write(report, b"\n")
             launch.become(command, pointing_at(list(lane)), [lock])
-        with join(self._request, record.command) as ticket:
-            _, variables = wait(self._request, ticket, redraw=False)
-            background.redirect(log)
-            launch.start(command, self._request, ticket, variables, report, [lock])
+        try:
+            with join(self._request, record.command) as ticket:
+                _, variables = wait(self._request, ticket, redraw=False)
+                background.redirect(log)
+                launch.start(command, self._request, ticket, variables, report, [lock])
+        except (HotlapError, OSError) as error:
+            if not os.path.sameopenfile(log, 2):  # Until the job starts, its errors go to the list's output.
+                _append(record.log, f"error: {describe(error)}")
+            raise
 
 
 class _OnSlurm:
@@ -94,16 +99,17 @@ def run_list(request: Request, options: ListOptions) -> NoReturn:
         refuse_ending_tmux("\n".join(commands.values()))
     for warning in joblist.check(commands, str(options.path), programs=options.slurm is None):
         say(f"warning: {warning}")
-    successes = joblist.Successes(options.logs)
-    unwatched.settle(options.logs, successes)
+    logs = options.logs or joblist.default_logs(options.path)
+    successes = joblist.Successes(logs)
+    unwatched.settle(logs, successes)
     left = successes.missing(commands) if options.resume else commands
-    folder = options.logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+    folder = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     try:
         folder.mkdir()
+        if not options.resume:
+            successes.forget(commands)
     except OSError as error:
         raise HotlapError(f"can't keep logs in {folder} ({error.strerror}): name another with --log") from None
-    if not options.resume:
-        successes.forget()
     announce = background.detach(folder / "list.log") if options.detach else None
 
     own = JobRecord(str(os.getpid()), f"--jobs {shlex.quote(str(options.path))}", str(folder.absolute() / "list.log"))
@@ -162,6 +168,7 @@ class _Run:
             self.watcher.add(self._executor.start(record, self._successes.descriptor))
         except (HotlapError, OSError) as error:
             self.tell(f"job {record.id} could not be started: {error}")
+            _append(record.log, f"error: {describe(error)}")
             record.end(State.FAILED, None)
             self.watcher.note(record)
             while pending and record is self._jobs[0]:  # The cause is in the options, so the others would fail too.
@@ -211,5 +218,10 @@ class _Run:
 
     def _log(self, text: str) -> None:
         if not self._detached:  # A detached list's output goes to its log already.
-            with suppress(OSError), Path(self._own.log).open("a", errors="replace") as log:
-                log.write(text + "\n")
+            _append(self._own.log, text)
+
+
+def _append(log: str, text: str) -> None:
+    """For text that is also shown elsewhere, so a full disk may lose it."""
+    with suppress(OSError), Path(log).open("a", errors="replace") as file:
+        file.write(text + "\n")

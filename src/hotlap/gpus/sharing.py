@@ -14,7 +14,7 @@ def room(card: Card, jobs: list[Entry]) -> int:
     unseen = sum(job.record.memory + CONTEXT for job in jobs if job.name not in used)
     # In a container the driver's pids mean nothing, or all mean the first process. Such memory may be an unseen job's.
     strangers = sum(
-        amount or 0 for pid, amount in card.processes.items() if pid > 1 and vitals(pid) and _owner(pid, jobs) is None
+        amount or 0 for pid, amount in card.processes.items() if pid > 1 and vitals(pid) and owner(pid, jobs) is None
     )
     others = card.graphics + strangers
     unowned = card.used - others - sum(used.values())
@@ -25,12 +25,12 @@ def usage(card: Card, jobs: list[Entry]) -> dict[str, int]:
     """Bytes by entry's name, for the jobs that have a process known to be on the card."""
     used: dict[str, int] = {}
     for pid, amount in card.processes.items():
-        if amount is not None and (job := _owner(pid, jobs)):
+        if amount is not None and (job := owner(pid, jobs)):
             used[job.name] = used.get(job.name, 0) + amount
     return used
 
 
-def _owner(pid: int, jobs: list[Entry]) -> Entry | None:
+def owner(pid: int, jobs: list[Entry]) -> Entry | None:
     process: Vitals | None = vitals(pid)
     while process:
         for job in jobs:

@@ -46,6 +46,8 @@ def _card(card: Card, load: int | None, scene: Scene, keepers: dict[str, list[in
     if job:
         children = [_process(pid) for pid in keepers.get(job.name, [])]
         reservation = _request(job) | {"leftover": job.leftover, "kept_by": children}
+    sharers = scene.sharers.get(card.uuid, [])
+    jobs = sharers or ([job] if job else [])
     return {
         "index": card.index,
         "uuid": card.uuid or None,
@@ -55,11 +57,16 @@ def _card(card: Card, load: int | None, scene: Scene, keepers: dict[str, list[in
         "memory_total": None if card.problem else card.total,
         "memory_used": None if card.problem else card.used,
         "load": load,
-        "processes": [_process(pid) | {"memory": memory} for pid, memory in sorted(card.processes.items())],
+        "processes": [_on_card(pid, memory, jobs) for pid, memory in sorted(card.processes.items())],
         "reservation": reservation,
-        "shares": _shares(card, scene.sharers.get(card.uuid, [])),
+        "shares": _shares(card, sharers),
         "held_for": _request(waiter) if waiter else None,
     }
+
+
+def _on_card(pid: int, memory: int | None, jobs: list[Entry]) -> dict[str, Any]:
+    job = sharing.owner(pid, jobs)
+    return _process(pid) | {"memory": memory, "job": job.record.pid if job else None}
 
 
 def _shares(card: Card, jobs: list[Entry]) -> list[dict[str, Any]]:
