@@ -65,7 +65,7 @@ class Clock(TrainerCallback):
             start = now()
             tokens = generate(**arguments)
             self.rollouts.append(now() - start)
-            self.shapes.append(tuple(tokens.shape))
+            self.shapes.append(tuple(tokens[:, arguments["input_ids"].shape[1] :].shape))
             return tokens
 
         return call
@@ -129,7 +129,7 @@ def measure(options: argparse.Namespace, is_tuned: bool) -> dict[str, Any]:
         model.generate = clock.timed(model.generate)  # PEFT's method, around the one that is tuned
         trainer.train()
 
-    shape = options.prompts * options.completions, options.prompt_tokens + options.tokens
+    shape = options.prompts * options.completions, options.tokens
     if clock.shapes != [shape] * len(clock.steps):
         raise SystemExit(f"expected one rollout of {shape} in each step, and got {clock.shapes}")
     if is_tuned:
@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--completions", type=int, default=8, help="of each prompt")
-    parser.add_argument("--prompt_tokens", type=int, default=64)
+    parser.add_argument("--prompt_tokens", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=256, help="of each completion")
     parser.add_argument("--backends", nargs="+")
     parser.add_argument("--output", type=Path)
