@@ -17,7 +17,7 @@ from hotlap.engine.batch import InputBuffers
 from hotlap.engine.kv_cache import CacheSpec, KVCache, Paged, Recurrent
 from hotlap.kernels.experts import Experts, Stack
 from hotlap.kernels.gather import append_and_gather
-from hotlap.kernels.low_rank import LowRank
+from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.mixed_low_rank import MixedLowRank, mixed_low_rank
 from hotlap.kernels.norm import Norm, normalize_qk
 from hotlap.kernels.sampling import sample
@@ -86,6 +86,8 @@ def compile_others(card):
     normalize_qk(x, norm, norm, pdl=card.pdl)
     adapter = LowRank(torch.empty(16, 4096, device=META), torch.empty(1024, 16, device=META), 1.0)
     mixed_low_rank(x, MixedLowRank.of(logits.int()[0], [[adapter, None]], [1024, 512]), pdl=card.pdl)
+    for tokens in (1, 2):
+        expand(torch.empty(tokens, tokens, 16, device=META), [(0, adapter)], 1024, pdl=card.pdl)
 
 
 def compiled_by(function, *arguments):

@@ -49,7 +49,7 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     overlapping = {
         "_gemv", "_gemm", "_norm", "_norm_qk", "_decode_attention", "_store_varlen", "_varlen_attention",
         "_merge_varlen", "_expert_gemm", "_route", "_sort_pairs", "_shrink_mixed", "_expand_mixed", "_delta_step",
-        "_route_one", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_norm",
+        "_route_one", "_expand", "_delta_convolve", "_delta_solve", "_delta_scan", "_delta_norm",
     }  # fmt: skip
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
