@@ -25,12 +25,14 @@ convolution_precision = functools.partial(torch._C._get_fp32_precision_getter, "
 
 
 class KeepsCodes(nn.Module):
-    """A layer whose `codes` and `scale` follow `to` onto another device, but not into another dtype."""
+    """A layer whose parameters, but for biases, follow `to` onto another device and not into another dtype."""
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        kept = [one for name, one in self.named_parameters(recurse=False) if not name.endswith("bias")]
+
         def convert(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor is self.codes or tensor is self.scale:
-                return fn(tensor.view(torch.uint8)).view(tensor.dtype)  # Integers are never cast.
+            if any(tensor is one for one in kept):  # Integers are never cast.
+                return fn(tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))).view(tensor.dtype)
             return fn(tensor)
 
         return super()._apply(convert, recurse)

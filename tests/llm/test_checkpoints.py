@@ -106,6 +106,19 @@ def test_a_merged_adapter_is_followed(tmp_path):
     torch.testing.assert_close(got, logits_of(hotlap.untune(model), **prompts(6)), rtol=1e-2, atol=1e-2)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:(Unm|M)erge lora module")
+def test_a_merged_adapter_that_is_disabled_is_left_to_peft(tmp_path):
+    def steps(model):
+        model.merge_adapter()
+        with model.disable_adapter():
+            return logits_of(model, **prompts(6)), model(**prompts(6)).logits
+
+    model, stock = (with_lora(checkpoints.bitsandbytes(tmp_path)[0]) for _ in range(2))
+    torch.testing.assert_close(steps(hotlap.tune(model, strategy="eager", batch_sizes=[1])), steps(stock))
+    assert calls(model) == (0, 1) and "disabled, but still merged" in reasons(model)
+
+
 @pytest.mark.parametrize(
     ("weights", "inputs", "held"),
     [
@@ -179,13 +192,17 @@ def test_another_variant_of_awq_is_left_to_transformers(tmp_path, caplog, option
     assert reason in caplog.text
 
 
-def test_awq_gives_and_takes_the_tensors_of_its_file(tmp_path):
-    model, dense = checkpoints.awq(tmp_path)
+@pytest.mark.parametrize("make", [checkpoints.awq, checkpoints.gptq])
+def test_a_model_gives_and_takes_the_tensors_of_its_file(tmp_path, make):
+    model, dense = make(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
     torch.testing.assert_close(dict(model.state_dict()), stored, rtol=0, atol=0, check_dtype=False, check_device=False)
     for weight in model.parameters():
         weight.data.zero_()
     model.load_state_dict(stored)
+    assert_alike(model, dense)
+    assigned = {name: stored[name].to(one) for name, one in model.named_parameters()}
+    model.load_state_dict(assigned, assign=True)
     assert_alike(model, dense)
 
 
@@ -237,6 +254,26 @@ def test_from_pretrained_gives_a_model_that_runs_and_saves_with_its_weights_pack
     ]
     assert methods[0] == methods[1]
     assert_alike(checkpoints.kept(tmp_path / "again"), dense)
+
+
+@pytest.mark.parametrize("make", [w8a8, checkpoints.awq, fp8_experts])
+def test_a_change_of_dtype_leaves_a_checkpoints_codes_and_scales_alone(tmp_path, make):
+    def packed():
+        return {name: one.clone() for name, one in model.named_parameters() if "proj" in name and "bias" not in name}
+
+    model, dense = make(tmp_path)
+    before = packed()
+    model.to(torch.bfloat16)
+    torch.testing.assert_close(packed(), before, rtol=0, atol=0)
+    assert relative_error(*([logits_of(one, 1, **prompts(6))] for one in (model, dense))) < 0.1
+
+
+@pytest.mark.parametrize("make", [w8a8, checkpoints.fp8_blocks])
+def test_an_adapter_is_not_rounded_to_fp8(tmp_path, make):
+    model, dense = make(tmp_path)
+    with_lora(dense).save_pretrained(tmp_path / "adapter")
+    model.load_adapter(str(tmp_path / "adapter"))
+    assert_alike(model, dense)
 
 
 @pytest.mark.parametrize(
@@ -345,8 +382,10 @@ def test_weights_that_are_quantised_anew_are_followed(tmp_path):
     weight = model.model.layers[0].mlp.down_proj.weight
     quantize = pytest.importorskip("bitsandbytes.functional").quantize_4bit
     weight.data, weight.quant_state = quantize(torch.randn(128, 128, device=DEVICE) / 11, quant_type="nf4")
+    logits_of(model, **prompts(3))
+    weight.quant_state.absmax = weight.quant_state.absmax * 2
     got = logits_of(model, **prompts(6))
-    assert calls(model) == (2, 0), reasons(model)
+    assert calls(model) == (3, 0), reasons(model)
     torch.testing.assert_close(got, logits_of(hotlap.untune(model), **prompts(6)), rtol=2e-4, atol=2e-4)
 
 

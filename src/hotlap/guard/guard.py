@@ -163,6 +163,9 @@ class Guard:
             self.has_odd_weights = True
             if type(tensor).__name__ == "Params4bit":  # bitsandbytes quantises a weight anew by replacing its data.
                 self.weights.append(tensor)
+                if (state := vars(tensor).get("quant_state")) is not None:
+                    self._dicts += (vars(tensor), vars(state))
+                    self.weights.append(state.absmax)
             return _Same(tensor)
         self.weights.append(tensor)
         return Weight(tensor.dtype, tensor.device, tensor.shape, tensor.stride())

@@ -275,6 +275,11 @@ def can_be_disabled(layer: nn.Module) -> bool:
     return is_adapter(layer) or hasattr(type(layer), "_disable_adapters")
 
 
+def unmerges_when_called(layer: nn.Module) -> bool:
+    """PEFT then edits the weights, which it cannot do through a twin."""
+    return bool(vars(layer).get("_disable_adapters") and vars(layer).get("merged_adapters"))
+
+
 def takes_adapter_names(layer: nn.Module) -> bool:
     return any(kind.__name__ in ("LoraLayer", "AuxiliaryTrainingWrapper") for kind in type(layer).__mro__)
 

@@ -65,5 +65,7 @@ def _of_the_layers(model: Any) -> Iterator[str]:
 def _of_a_layer(model: Any, layer: nn.Module) -> Iterator[str]:
     if hook := user_hook(layer, unless=lambda hook: is_known_hook(hook) or checkpoints.is_librarys_hook(hook)):
         yield f"the forward hook {hook}: remove it to take the fast path"
+    if compat.unmerges_when_called(layer):
+        yield "an adapter that is disabled, but still merged: call unmerge_adapter() first"
     if "forward" in vars(layer) and layer is not model and not checkpoints.has_librarys_forward(model, layer):
         yield "a replaced forward, as happens with offloading: load the model onto one device, or delete that attribute"

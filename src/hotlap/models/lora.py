@@ -51,8 +51,6 @@ def active_name(layer: Any) -> str | None:
     """Of the LoRA adapter that adds to the layer's output."""
     if not is_lora(layer):
         return None
-    if layer.disable_adapters and layer.merged:
-        raise Unsupported("an adapter is disabled, but still merged")
     held = {*layer.lora_A, *layer.lora_embedding_A}
     names = [] if layer.disable_adapters or layer.merged else [name for name in layer.active_adapters if name in held]
     if len(names) > 1:
@@ -87,8 +85,6 @@ def trained_rows(module: Any) -> Rows | None:
     if not _has_trainable_tokens(module):
         return None
     layer = module.token_adapter
-    if layer.disable_adapters and layer.merged:
-        raise Unsupported("an adapter is disabled, but still merged")
     names = [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
     if layer.disable_adapters or layer.merged or not names:
         return None

@@ -7,13 +7,13 @@ from torch import nn
 
 from hotlap.errors import Unsupported
 from hotlap.guard.origin import module_of
-from hotlap.hf.checkpoints.views import EVERY_ROW, NotAsStored, packed_view
+from hotlap.hf.checkpoints.views import EVERY_ROW, KeptPacked, NotAsStored, packed_view
 from hotlap.layers.packed import PackedLinear
 
 _FORMATS = {"int4": "int4", "asymmetric int4": "uint4", "float8": "fp8"}
 
 
-class UnpackingLinear(nn.Linear):
+class UnpackingLinear(nn.Linear, KeptPacked):
     @property
     def weight(self) -> Any:  # type: ignore[override]
         """The codes, because PEFT looks for one. It would merge an adapter into a dequantised copy, and lose it."""

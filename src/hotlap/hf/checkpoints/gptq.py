@@ -27,6 +27,7 @@ class GptqLinear(GroupedLinear):
             raise Unsupported("has zero points, or groups in activation order")
         for tensor in (self.qweight, self.scales):
             tensor.data = tensor.data.T.contiguous().T
+        self.register_load_state_dict_pre_hook(_read)
 
     def packed(self) -> Packed:
         return packed_view("int4", self.qweight.T, self.scales.T, (self.out_features, self.in_features), self.group)
@@ -39,3 +40,9 @@ def variant_of(stored: dict[str, Any]) -> str | None:
     unknown += [key for key in ("dynamic", "modules_in_block_to_quantize") if stored.get(key)]
     unknown += [key for key in ("checkpoint_format", "format") if stored.get(key, "gptq") not in MIDDLE_ZEROS]
     return f"{unknown[0]}={stored[unknown[0]]}" if unknown else None
+
+
+def _read(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    """With `assign=True`, the layer takes the tensors as they are."""
+    for key in state.keys() & {prefix + "qweight", prefix + "scales"}:
+        state[key] = state[key].T.contiguous().T

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hotlap.hf.checkpoints.views import NotAsStored
+from hotlap.hf.checkpoints.views import KeptPacked, NotAsStored
 from hotlap.hf.compat import skip_initialization
 from hotlap.kernels.packed import WEIGHTS_PER_WORD, Packed
 from hotlap.layers.packed import PackedLinear
@@ -13,7 +13,7 @@ from hotlap.layers.packed import PackedLinear
 PER_WORD = WEIGHTS_PER_WORD["int4"]
 
 
-class GroupedLinear(nn.Linear):
+class GroupedLinear(nn.Linear, KeptPacked):
     """Its state dict has the checkpoint's names and shapes."""
 
     def __init__(self, dense: nn.Linear, config: Any, words: tuple[int, int]) -> None:

@@ -34,7 +34,7 @@ from hotlap.errors import Unsupported
 from hotlap.hf.checkpoints import awq, compressed_tensors, fp8, gptq, method_of, runnable
 from hotlap.hf.checkpoints.grouped import GroupedLinear
 from hotlap.hf.checkpoints.mxfp4 import Mxfp4Experts
-from hotlap.hf.checkpoints.views import is_class
+from hotlap.hf.checkpoints.views import KeptPacked, is_class
 from hotlap.hf.experts import experts_of
 
 log = logging.getLogger("hotlap")
@@ -188,12 +188,12 @@ class KeepingMxfp4(Keeping):
                 model.set_submodule(path, Mxfp4Experts(layer))
 
 
-class UnpackingFP8Linear(FP8Linear):
+class UnpackingFP8Linear(FP8Linear, KeptPacked):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return fp8.linear(self, x.dtype)(x)  # type: ignore[no-any-return]
 
 
-class UnpackingFP8Experts(FP8Experts):
+class UnpackingFP8Experts(FP8Experts, KeptPacked):
     def forward(self, hidden: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return fp8.experts(self)(hidden, indices, weights)  # type: ignore[no-any-return]
 

@@ -6,6 +6,7 @@ import torch
 
 from hotlap.errors import Unsupported
 from hotlap.kernels.packed import WEIGHTS_PER_WORD, WORDS_PER_LOAD, Nested, Packed
+from hotlap.torch_compat import KeepsCodes
 
 EVERY_ROW = 2**30  # as the rows of a block
 _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -13,6 +14,12 @@ _SCALE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 class NotAsStored(Unsupported):
     """The format is known, but the library has changed the weights that it loaded."""
+
+
+class KeptPacked(KeepsCodes):
+    """A layer of the model itself that holds a checkpoint's codes and scales."""
+
+    compute_dtype = torch.float32  # PEFT gives it to adapters. They would otherwise get the dtype of FP8 codes.
 
 
 def is_class(layer: Any, package: str, *names: str) -> bool:
