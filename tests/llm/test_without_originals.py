@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -183,6 +184,25 @@ def test_load_state_dict_quantises_the_new_weights(shape, backend):
     assert_close(forward(model), forward(Quantized(other, "int8").twin))
 
 
+@pytest.mark.parametrize("shape", ["llama-biased", slow("gpt_oss")])
+def test_loading_the_same_weights_or_only_biases_rounds_nothing_again(shape):
+    model = shrunk(small(shape))
+    want, state = forward(model), copy.deepcopy(model.state_dict())
+    biases = {key: one for key, one in state.items() if key.endswith("bias")}
+    model.load_state_dict({key: one + 1 for key, one in biases.items()}, strict=False)
+    assert relative_error([forward(model)], [want]) > 0.1
+    for given in (biases, state):
+        model.load_state_dict(given, strict=False)
+        assert torch.equal(forward(model), want)
+
+
+def test_a_tied_models_file_fills_the_output_layer_too(tmp_path):
+    model, other = shrunk(small("llama3")), small("llama3", seed=1)
+    other.save_pretrained(tmp_path)
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"), strict=False)
+    assert_generates_as(model, Quantized(other, "int8").twin)
+
+
 @pytest.mark.parametrize("name", ["fp8", slow("int4")])
 def test_a_change_of_dtype_leaves_the_codes_and_scales_alone(name):
     model = shrunk(small("mixtral"), name)
@@ -192,6 +212,7 @@ def test_a_change_of_dtype_leaves_the_codes_and_scales_alone(name):
     assert calls(model) == (1, 0), reasons(model)
     assert all(model.get_parameter(key).dtype == weight.dtype for key, weight in before.items())
     assert relative_error([forward(model)], [want]) < 0.02
+    assert {one.dtype for one in model.state_dict().values()} == {torch.float16}
 
 
 @pytest.mark.slow

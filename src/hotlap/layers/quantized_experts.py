@@ -14,6 +14,8 @@ from hotlap.torch_compat import KeepsCodes
 class QuantizedStack(KeepsCodes):
     """One projection of all experts, as [experts, outputs, inputs] whatever the layout of its source."""
 
+    like: torch.Tensor
+
     def __init__(self, stack: Stack, name: str) -> None:
         super().__init__()
         assert isinstance(stack.weight, torch.Tensor)
@@ -24,6 +26,7 @@ class QuantizedStack(KeepsCodes):
         self.codes = nn.Parameter(torch.stack(codes), requires_grad=False)
         self.scale = nn.Parameter(torch.stack(scales), requires_grad=False)
         self.bias = stack.bias
+        self.register_buffer("like", stack.weight.new_empty(0))  # It follows the layer into another dtype.
 
     @property
     def stack(self) -> Stack:

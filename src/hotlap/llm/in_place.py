@@ -13,7 +13,7 @@ from hotlap.errors import HotlapError, Unsupported
 from hotlap.hf import compat
 from hotlap.hf.experts import with_experts_by
 from hotlap.hf.forward import Forward
-from hotlap.llm.original_state import keep_original_state, with_parameters
+from hotlap.llm.original_state import keep_original_state, load_as_tied, with_parameters
 from hotlap.llm.quantize import formats_for, quantizable, quantized
 from hotlap.llm.reference_run import random_prompt
 from hotlap.tuning.reference import reference_dtype, upcast
@@ -65,6 +65,9 @@ def quantize_in_place(
             undo.callback(table.pop, key, None)
         table[key] = value
 
+    tied = load_as_tied(model)
+    if undo is not None:
+        undo.callback(tied.remove)
     with inference(device):
         if model.device != device:
             _move_the_rest(model, places, device)

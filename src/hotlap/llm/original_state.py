@@ -1,16 +1,20 @@
 """Gives a quantised layer the state dict of the layer that it replaced, so that checkpoints stay ordinary ones."""
 
 import copy
+import functools
+from collections import defaultdict
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 from transformers.pytorch_utils import Conv1D
 
 from hotlap.llm.quantize import LINEAR, quantized
 
 _ATTRIBUTE = "_hotlap_original"
+_PART_OF = {"weight": "", "gate_up_proj": "gate_up.", "down_proj": "down."}  # the stand-in's, that holds each matrix
 
 
 class Original:
@@ -29,6 +33,22 @@ def keep_original_state(stand_in: nn.Module, layer: nn.Module, name: str) -> Non
         vars(stand_in).update(original.layer.named_parameters())
     stand_in.register_state_dict_post_hook(_write)
     stand_in.register_load_state_dict_pre_hook(_read)
+
+
+def load_as_tied(model: nn.Module) -> RemovableHandle:
+    """Call it before untying. A checkpoint has only one of the names of a tied weight, and that is to fill them all."""
+    names = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names[weight].append(name)
+    ties = [tie for tie in names.values() if len(tie) > 1]
+    return model.register_load_state_dict_pre_hook(functools.partial(_fill_ties, ties))
+
+
+def _fill_ties(ties: list[list[str]], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    for tie in ties:
+        if given := [state[prefix + name] for name in tie if prefix + name in state]:
+            for name in tie:
+                state.setdefault(prefix + name, given[0])
 
 
 def with_parameters(layer: nn.Module, parameters: dict[str, nn.Parameter]) -> nn.Module:
@@ -68,14 +88,24 @@ def _read(
             errors.append(f"size mismatch for {prefix}{name}: expected {list(shape)}, and got {list(weight.shape)}")
         else:
             given[name] = weight
-    source = stand_in
-    if given:
-        weights = {
-            name: nn.Parameter(given.get(name, now).detach().to(now).contiguous())
-            for name, now in _dequantized(stand_in).items()
-        }
-        source = quantized(with_parameters(original.layer, weights), original.format)
-    state.update({prefix + name: one for name, one in chain(source.named_parameters(), source.named_buffers())})
+    tensors = _requantized(stand_in, given) if given else _tensors_of(stand_in)
+    state.update({prefix + name: one for name, one in tensors.items()})
+
+
+def _requantized(stand_in: Any, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A matrix that stays the same keeps its codes, because each rounding would add to the error."""
+    original: Original = vars(stand_in)[_ATTRIBUTE]
+    now = _dequantized(stand_in)
+    weights = {name: nn.Parameter(given.get(name, one).detach().to(one).contiguous()) for name, one in now.items()}
+    tensors = _tensors_of(quantized(with_parameters(original.layer, weights), original.format))
+    for name, part in _PART_OF.items():
+        if name in now and torch.equal(weights[name], now[name]):
+            tensors |= {key: stand_in.get_parameter(key) for key in (part + "codes", part + "scale")}
+    return tensors
+
+
+def _tensors_of(layer: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(chain(layer.named_parameters(), layer.named_buffers()))
 
 
 @torch.no_grad()
@@ -89,7 +119,7 @@ def _dequantized(stand_in: Any) -> dict[str, torch.Tensor]:
 
         found = {}
         for name, part in (("gate_up_proj", stand_in.gate_up), ("down_proj", stand_in.down)):
-            weights = torch.empty_like(getattr(original, name), device=part.codes.device)
+            weights = torch.empty_like(getattr(original, name), dtype=part.like.dtype, device=part.codes.device)
             for expert, matrix in enumerate(weights.mT if stand_in.interleaved else weights):
                 matrix.copy_(expert_weight(part.stack, expert, torch.float32))
             found |= {name: weights, f"{name}_bias": part.bias}
