@@ -72,6 +72,7 @@ SHAPES = {
         | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 101, "use_double_wide_mlp": True},
     ),
     "gemma4-moe": ("gemma4_text", GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
+    "gemma4-unified": ("gemma4_unified_text", MIXED | {"global_head_dim": 32, "attention_k_eq_v": True}),
     "mixtral": ("mixtral", {"num_local_experts": 3}),
     "qwen2_moe": ("qwen2_moe", SHARED_EXPERT),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts_per_tok": 3, "norm_topk_prob": True, "mlp_only_layers": [0]}),

@@ -39,6 +39,11 @@ VISION_SHAPES = {
         GEMMA4_VIT,
         TOKENS | {"video_token_id": VIDEO, "audio_token_id": AUDIO},
     ),
+    "gemma4_unified": (
+        _text("gemma4-unified"),
+        {"patch_size": 2, "pooling_kernel_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16},
+        TOKENS | {"video_token_id": VIDEO, "audio_token_id": AUDIO},
+    ),
     "idefics3": (_text("llama"), VIT, TOKENS | {"scale_factor": 2, "pad_token_id": 0}),
     "llava": (_text("mistral"), VIT | {"model_type": "clip_vision_model", "patch_size": 4}, TOKENS),
     "mistral3": (_text("ministral3"), VIT | {"model_type": "pixtral", "head_dim": 8}, TOKENS),
@@ -94,8 +99,8 @@ def _images(kind, counts, generator):
     if kind.startswith("qwen"):
         patches = torch.randn(total * 24, 24, generator=generator)
         return {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, 4, 6]] * total)}
-    if kind == "gemma4":
-        return {"pixel_values": torch.rand(total, 16, 12, generator=generator), "image_position_ids": _grids(total)}
+    if kind.startswith("gemma4"):
+        return dict(zip(("pixel_values", "image_position_ids"), _patches(kind, total, generator), strict=True))
     images = torch.randn(total, 3, 8, 8, generator=generator)
     if kind in ("idefics3", "smolvlm"):  # Rows with fewer images are filled with blank ones.
         return {"pixel_values": torch.nn.utils.rnn.pad_sequence(images.split(counts), batch_first=True)}
@@ -103,15 +108,17 @@ def _images(kind, counts, generator):
 
 
 def _videos(model, count, generator):
-    if model.config.model_type != "gemma4":
+    if not (kind := model.config.model_type).startswith("gemma4"):
         patches = torch.randn(count * 32, 24, generator=generator)
         return {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[2, 4, 4]] * count)}
-    inputs = {"pixel_values_videos": torch.rand(2 * count, 16, 12, generator=generator)}
-    inputs["video_position_ids"] = _grids(2 * count)
+    inputs = dict(zip(("pixel_values_videos", "video_position_ids"), _patches(kind, 2 * count, generator), strict=True))
     if "num_frames_per_video" in inspect.signature(model.forward).parameters:
         return inputs | {"num_frames_per_video": torch.tensor([2] * count)}
     return {name: value.unflatten(0, (count, 2)) for name, value in inputs.items()}
 
 
-def _grids(count):
-    return torch.cartesian_prod(torch.arange(4), torch.arange(4)).repeat(count, 1, 1)
+def _patches(kind, count, generator):
+    """With their places. The unified model's processor has pooled them already."""
+    side = 2 if kind == "gemma4_unified" else 4
+    places = torch.cartesian_prod(torch.arange(side), torch.arange(side)).repeat(count, 1, 1)
+    return torch.rand(count, side**2, 192 // side**2, generator=generator), places

@@ -38,7 +38,7 @@ def compiled(capability, processors, shared_memory, jobs):
     ("capability", "processors", "shared_memory", "jobs"),
     [
         (80, 108, 163 * 1024, LARGEST),
-        (86, 82, 99 * 1024, LARGEST + WIDE),
+        (86, 82, 99 * 1024, [*LARGEST, *WIDE, "gemma-4-26b-a4b:1:float32"]),
         (90, 132, 227 * 1024, LARGEST + WIDE + OTHERS + FEATURES),
         (120, 170, 99 * 1024, LARGEST),
     ],

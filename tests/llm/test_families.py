@@ -66,6 +66,14 @@ def test_the_docs_table_of_models_is_true():
         assert "fused" not in winners(model)
 
 
+@pytest.mark.slow
+def test_gpt_oss_as_it_is_loaded_in_float16(tmp_path):
+    tiny("gpt_oss").save_pretrained(tmp_path)
+    model = hotlap.from_pretrained(tmp_path, dtype=torch.float16).to(DEVICE)
+    assert model.model.norm.weight.dtype == torch.float32
+    fused(model)
+
+
 def swapping(old, new):
     return lambda value: new if value == old else value
 

@@ -22,7 +22,7 @@ from hotlap.hf.caches import copy_in, is_plain
 
 # The model types for which that has been checked. The positions of the first have three axes.
 THREE_AXES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
-IMAGE_MODELS = (*THREE_AXES, "gemma3", "gemma4", "idefics3", "llava", "mistral3", "smolvlm")
+IMAGE_MODELS = (*THREE_AXES, "gemma3", "gemma4", "gemma4_unified", "idefics3", "llava", "mistral3", "smolvlm")
 
 PIXELS = ("pixel_values", "pixel_values_videos")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # 0 for text

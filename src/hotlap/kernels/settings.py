@@ -168,7 +168,8 @@ def split_for_prompts(card: Card, heads: Heads, dtype: torch.dtype) -> Split:
     if _block_n(heads, dtype) == 32 and card.shared_memory >= 2**17:
         return Split(num_splits=1, block_n=32, num_warps=8, num_stages=3, block_m=64)
     if _block_n(heads, dtype) < 64 or dtype.itemsize > 2:
-        return Split(num_splits=1, block_n=16, num_warps=_warps(heads, 4), num_stages=2, block_m=32)
+        block_m = 16 if heads.head_dim * dtype.itemsize > 1024 and card.shared_memory < 2**17 else 32
+        return Split(num_splits=1, block_n=16, num_warps=_warps(heads, 4), num_stages=2, block_m=block_m)
     if card.shared_memory < 2**17:
         return Split(num_splits=1, block_n=64, num_warps=4, num_stages=2, block_m=64)
     return Split(num_splits=1, block_n=64, num_warps=8, num_stages=5, block_m=128)

@@ -1,4 +1,7 @@
-"""Gemma 4: heads of two sizes, layers that share keys and values, per-layer embeddings, and experts."""
+"""Gemma 4: heads of two sizes, layers that share keys and values, per-layer embeddings, and experts.
+
+The "unified" model has neither of the last two.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,7 +30,7 @@ def read(model: Any) -> Decoder:
     config = body.config
     aliases = None if body is model.model else _aliases(model)
     layer_inputs = None
-    if body.hidden_size_per_layer_input:
+    if getattr(body, "hidden_size_per_layer_input", 0):
         if len(body.embed_tokens_per_layer.weight) != len(body.embed_tokens.weight):
             raise Unsupported("the per-layer embeddings are for another vocabulary")
         layer_inputs = LayerInputs(
@@ -87,8 +90,8 @@ def _attention(index: int, layer: Any, stored: dict[str, int]) -> Attention:
 def _others(index: int, layer: Any) -> Iterator[Layer]:
     norm, post_norm = reader.norm(layer.pre_feedforward_layernorm), reader.norm(layer.post_feedforward_layernorm)
     mlp = llama.mlp_after(norm, layer.mlp, post_norm)
-    yield _with_experts(layer, mlp, post_norm) if layer.enable_moe_block else mlp
-    if layer.hidden_size_per_layer_input:
+    yield _with_experts(layer, mlp, post_norm) if getattr(layer, "enable_moe_block", False) else mlp
+    if getattr(layer, "hidden_size_per_layer_input", 0):
         yield AddLayerInput(
             layer=index,
             gate=reader.linear("other_up", layer.per_layer_input_gate, activation=reader.activation(layer.act_fn)),

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import activations
 from transformers.pytorch_utils import Conv1D
@@ -49,14 +50,16 @@ def check_modules(model: Any) -> None:
         if type(module) in (QuantizedLinear, QuantizedExperts, PackedLinear, PackedExperts):
             continue
         if adapts_a_parameter(module):
-            raise Unsupported(f"an adapter changes the weights of {path} at each call: use merge_and_unload()")
+            raise Unsupported(f"an adapter changes the weights of {path} at each call: merge_and_unload(), then tune")
         check_class(path, module)
         if not getattr(module, "is_causal", True):
             raise Unsupported("the model's attention is not causal")
         if hasattr(module, "is_causal") or hasattr(module, "conv1d"):
             places.append(module.layer_idx)
+        may_be_wide = type(module).__name__ == "GptOssRMSNorm"  # transformers loads it so into a float16 model.
+        dtypes = (model.dtype, torch.float32) if may_be_wide else (model.dtype,)
         for weight in module.parameters(recurse=False):
-            if type(weight) is not nn.Parameter or weight.dtype != model.dtype or not weight.is_contiguous():
+            if type(weight) is not nn.Parameter or weight.dtype not in dtypes or not weight.is_contiguous():
                 raise Unsupported(f"the weights of {path} are not plain, contiguous {model.dtype} tensors")
         modules += module.named_children()
     if places != list(range(len(places))):

@@ -38,6 +38,7 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "gemma2": gemma2.read,
     "gemma3_text": gemma3.read,
     "gemma4_text": gemma4.read,
+    "gemma4_unified_text": gemma4.read,
     "glm": glm.read,
     "glm4": glm.read,
     "gpt2": gpt2.read,
@@ -73,6 +74,7 @@ INNER_FAMILIES: dict[str, Callable[[Any], Decoder]] = {
 WITH_IMAGES = {
     "gemma3": ("gemma3_text",),
     "gemma4": ("gemma4_text",),
+    "gemma4_unified": ("gemma4_unified_text",),
     "idefics3": ("llama",),
     "llava": ("llama", "mistral", "qwen2", "qwen3"),
     "mistral3": ("mistral", "ministral3"),
@@ -86,9 +88,13 @@ WITH_IMAGES = {
 }
 
 
+def is_known(config: Any) -> bool:
+    kind = config.model_type
+    return kind in FAMILIES or config.get_text_config().model_type in WITH_IMAGES.get(kind, ())
+
+
 def read_model(model: Any) -> Decoder:
-    kind, text_kind = model.config.model_type, model.config.get_text_config().model_type
-    if kind not in FAMILIES and text_kind not in WITH_IMAGES.get(kind, ()):
-        raise Unsupported(f"it does not know the model type {kind}")
+    if not is_known(model.config):
+        raise Unsupported(f"it does not know the model type {model.config.model_type}")
     check_modules(model)
-    return (FAMILIES | INNER_FAMILIES)[text_kind](model)
+    return (FAMILIES | INNER_FAMILIES)[model.config.get_text_config().model_type](model)
