@@ -27,8 +27,8 @@ from tests.vision_models import IMAGE, QWEN3_VIT, QWEN_TOKENS, VISION_SHAPES, pr
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
 ONE = [3, "image", 2]
 MIXED = [2, "image", 1, "image", 3], [5], ["image", 9]
-WITH_VIDEO = [kind for kind in VISION_SHAPES if kind.startswith("qwen") or kind == "gemma4"]
-CLOSE_RELATIVES = ("qwen2_vl", "qwen3_5_moe", "smolvlm")
+WITH_VIDEO = [kind for kind in VISION_SHAPES if kind.startswith(("qwen", "gemma4"))]
+CLOSE_RELATIVES = ("gemma4_unified", "qwen2_vl", "qwen3_5_moe", "smolvlm")
 ROOT = Path(__file__).parents[2]
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -181,6 +181,15 @@ def test_a_planted_bug_sends_images_to_the_stock_code(monkeypatch, kind, dtype, 
     assert "allowed" in reasons(model)
 
 
+def test_an_image_that_gives_nan_does_not_count_as_verified(monkeypatch):
+    model, stock = pair("qwen3_vl")
+    without_offsets(monkeypatch)
+    batch = processed(model, ONE)
+    model.generate(**batch | {"pixel_values": batch["pixel_values"] * torch.nan}, max_new_tokens=2)
+    assert_same(model, stock, **batch)
+    assert calls(model) == (0, 2) and "NaN" in reasons(model) and "failed its verification" in reasons(model)
+
+
 @pytest.mark.parametrize("kind", ["qwen3_vl", slow("gemma3")])
 def test_the_options_of_generate(kind):
     model, stock = pair(kind)
@@ -305,6 +314,17 @@ def test_an_adapter_and_a_quantised_twin():
     got, want = (logits_of(one, 2, **processed(stock, ONE)) for one in (quantized, stock))
     assert torch.equal(got[:, 0], want[:, 0]) and 1e-4 < (got - want).norm() / want.norm() < 0.1
     assert calls(model) == calls(quantized) == (1, 0), reasons(model) + reasons(quantized)
+
+
+def test_a_request_chooses_an_adapter_that_covers_the_encoder():
+    config = LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = get_peft_model(tiny_vlm("qwen3_vl"), config)
+    model.add_adapter("other", copy.deepcopy(config))
+    stock, batch = copy.deepcopy(model.eval()), processed(model, ONE)
+    stock.set_adapter("other")
+    (got,) = hotlap.generate(hotlap.tune(model, strategy="eager"), [batch | {"adapter": "other"}], max_new_tokens=4)
+    assert got.tokens == stock.generate(**batch, max_new_tokens=4)[0, -4:].tolist()
+    assert calls(model) == (0, 1) and "chooses adapters by row" in reasons(model)
 
 
 def test_what_is_left_to_stock_is_named():

@@ -62,10 +62,11 @@ def names_in(hook: Any) -> list[str] | None:
 
 @contextlib.contextmanager
 def using_adapters(model: nn.Module, names: Sequence[str]) -> Iterator[None]:
-    """One name for each row of the calls within the block."""
+    """One name for each row of the calls within the block. A single one also serves an image's patches."""
 
     def choose(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return args, kwargs | {"adapter_names": list(names)}
+        repeats = len(args[0]) if len(names) == 1 and args else 1
+        return args, kwargs | {"adapter_names": list(names) * repeats}
 
     with contextlib.ExitStack() as stack:
         for layer in filter(compat.takes_adapter_names, model.modules()):

@@ -41,6 +41,8 @@ def check_images(plan: Plan, checks: LateChecks, example: Callable[[], tuple[Pro
         with unless_out_of_memory(), inference(model.device, keep_autocast=True):
             prompt, images = example()
             prefilled = images.prefill()  # What it raises for bad images is the caller's to see.
+            if prefilled.logits.isnan().any():  # They would equal any runner's, and so verify nothing.
+                raise Unsupported("the stock model's logits hold NaN for these images")
             checks.problems[NAME] = _verified(checks, replace(prompt, own_prefill=lambda: prefilled), images, prefilled)
     if problem := checks.problems[NAME]:
         raise Unsupported(f"{NAME} failed its verification ({problem})")
