@@ -250,6 +250,12 @@ def test_an_adapter_trains_and_is_saved_but_cannot_be_merged(tmp_path):
     assert calls(model) == (4, 0), reasons(model)
 
 
+@pytest.mark.parametrize(("targets", "is_said"), [("all-linear", True), slow(["q_proj"], False)])
+def test_experts_that_an_adapter_keeps_from_being_quantised_are_named(targets, is_said):
+    model = shrunk(get_peft_model(small("qwen3_moe"), LoraConfig(target_modules=targets)).eval())
+    assert ("experts are not quantised" in " ".join(hotlap.report(model).to_dict()["notes"])) == is_said
+
+
 @pytest.mark.parametrize("saved", [None, ["patch_embedding"]])
 def test_a_refused_merge_leaves_the_layers_that_are_not_quantised_alone_too(saved):
     config = LoraConfig(target_modules=["q_proj"], modules_to_save=saved)

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hotlap.errors import HotlapError, Unsupported
 from hotlap.hf import compat
+from hotlap.hf.experts import experts_of
 from hotlap.layers.quantized import FORMATS, QuantizedLinear, head_format
 from hotlap.torch_compat import num_edits, with_children
 
@@ -49,6 +50,11 @@ class Quantized:
 def quantizable(model: Any) -> list[nn.Module]:
     """The linear layers and experts that text passes through. An encoder of images runs only once in a call."""
     return list(dict.fromkeys(layer for root in compat.text_parts(model) for layer in _quantizable_in(root)))
+
+
+def has_adapted_experts(model: Any) -> bool:
+    """They are not `quantizable`, though they are most of the model. "all-linear" includes them."""
+    return any(map(compat.is_adapter, experts_of(model)))
 
 
 def formats_for(model: Any, name: str) -> dict[nn.Module, str]:

@@ -21,7 +21,7 @@ from hotlap.llm.in_place import quantize_in_place, rounding_of
 from hotlap.llm.obstacles import check_model
 from hotlap.llm.parts import Parts
 from hotlap.llm.plan import Plan, Winner
-from hotlap.llm.quantize import check_format
+from hotlap.llm.quantize import check_format, has_adapted_experts
 from hotlap.llm.reference_run import forced, record_graphs
 from hotlap.llm.routing import TunedGenerate
 from hotlap.llm.trials import Trials, timing_prompt
@@ -35,6 +35,7 @@ CACHES = ("static", "dynamic", "no_cache")
 WARM_UP_TOKENS = 8
 BATCH_SIZES = (1, 2)
 NO_GAIN = "The quantised step is no faster than the original one in eager: leave `quantize` out."
+ADAPTED_EXPERTS = "The experts are not quantised, because an adapter changes them: call merge_and_unload() first."
 SLOW_STEPS = "Each step dequantises all weights in plain PyTorch: that saves memory, but is slower than the originals."
 
 
@@ -179,6 +180,9 @@ def _plan(
     if parts.quantize and not plan.runners.decode.beats_compilers and not trials.beats_unquantized(plan):
         findings.notes.append(NO_GAIN)
         log.warning("hotlap: %s", NO_GAIN)
+    if (parts.quantize or rounding_of(parts.model)) and has_adapted_experts(parts.model):
+        findings.notes.append(ADAPTED_EXPERTS)
+        log.warning("hotlap: %s", ADAPTED_EXPERTS)
     if rounding_of(parts.model) and plan.backends[1].name in ("eager", "cuda_graph"):
         findings.notes.append(SLOW_STEPS)
         log.warning("hotlap: %s", SLOW_STEPS)
