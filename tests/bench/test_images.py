@@ -9,7 +9,9 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedTokenizerFast
 
+from hotlap import HotlapError
 from hotlap.bench import calls
+from hotlap.bench.images import read_image
 from hotlap.bench.loading import load_config, load_model, load_tokenizer
 from hotlap.bench.spec import Form, ModelSpec
 from hotlap.layers.quantized import QuantizedLinear
@@ -166,3 +168,14 @@ def test_smolvlm_gets_a_plain_question_whole():
     )
     tokenizer = load_tokenizer(spec, load_config(spec))
     assert tokenizer.apply_chat_template([{"role": "user", "content": "Why?"}], **options) == want
+
+
+def test_a_rotated_tiff_is_upright_and_one_with_no_known_white_is_refused(tmp_path):
+    path, image, exif = tmp_path / "image.tif", Image.linear_gradient("L").resize((8, 4)), Image.Exif()
+    exif[274] = 6
+    image.save(path, exif=exif)
+    assert read_image(path) == image.rotate(-90, expand=True).convert("RGB")
+    for mode in "IF":
+        image.convert(mode).save(path)
+        with pytest.raises(HotlapError, match="save it with 8 or 16 bits"):
+            read_image(path)

@@ -22,9 +22,12 @@ def read_image(path: Path) -> Any:
     try:
         with (
             warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=FORMATS) as image,
+            path.open("rb") as file,  # Given a path, Pillow maps a TIFF into memory, and scrambles a rotated one.
+            Image.open(file, formats=FORMATS) as image,
         ):
             return as_shown(image)
+    except HotlapError as error:
+        raise HotlapError(f'--image "{path}": {error}') from None
     except UnidentifiedImageError:
         raise HotlapError(
             f'--image "{path}" is no image, or in another format: give a file in {", ".join(FORMATS)}'
@@ -42,6 +45,8 @@ def as_shown(image: Any) -> Any:
     """
     from PIL import Image, ImageCms, ImageOps
 
+    if image.mode in ("I", "F"):
+        raise HotlapError("its samples are signed or have 32 bits, so white is unknown: save it with 8 or 16 bits")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
