@@ -138,7 +138,7 @@ def from_pretrained(name: str | os.PathLike[str], **options: Any) -> Any:
     """`AutoModelForCausalLM.from_pretrained`, except that a quantised checkpoint's weights stay packed for `tune`.
 
     transformers unpacks or rearranges those of MXFP4, GPTQ, AWQ, compressed-tensors and, without FP8 units, of FP8.
-    A vision-language model that this class does not know is loaded by `AutoModelForImageTextToText`.
+    A vision-language model is loaded whole, by `AutoModelForImageTextToText`.
     """
     from hotlap.hf.checkpoints import loading
 

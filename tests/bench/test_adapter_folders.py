@@ -1,5 +1,6 @@
 """`--model_id` with an adapter's folder."""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -7,11 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from hotlap import HotlapError
 from hotlap.bench.loading import load_config, load_model, load_tokenizer
-from hotlap.bench.spec import ModelSpec
+from hotlap.bench.spec import Form, ModelSpec
+from hotlap.serve.adapters import with_adapters
 from tests.bench.conftest import add_tokenizer
 from tests.models import prompts, tiny
+from tests.vision_models import tiny_vlm
 
 SPEC = ModelSpec("lora", "cpu")
 SETTINGS = Path("lora/adapter_config.json")
@@ -43,6 +48,23 @@ def test_it_loads_the_adapted_model_and_the_nearest_tokenizer(adapted):
     assert load_tokenizer(SPEC).name_or_path == "base"
     add_tokenizer("lora")
     assert load_tokenizer(SPEC).name_or_path == "lora"
+
+
+@pytest.mark.parametrize("auto_class", [AutoModelForCausalLM, AutoModelForImageTextToText])
+def test_an_adapter_gets_the_class_that_it_was_trained_on_or_is_refused(folder, auto_class):
+    tiny_vlm("qwen3_5").save_pretrained("base")
+    config = LoraConfig(init_lora_weights=False, target_modules=["down_proj"])
+    adapted = get_peft_model(auto_class.from_pretrained("base"), config)
+    adapted.save_pretrained("lora")
+    ids = prompts(5)["input_ids"].cpu()
+    plain, flagged = ModelSpec("base", "cpu"), ModelSpec("base", "cpu", adapter="lora")
+    served = {"adapt": lambda model: with_adapters(model, {"one": Path("lora")}), "further": [Path("lora")]}
+    for spec, options in ((SPEC, {}), (flagged, {}), (plain, served)):
+        load = functools.partial(load_model, spec, load_config(spec), **options)
+        torch.testing.assert_close(load()(input_ids=ids).logits, adapted(input_ids=ids).logits)
+        if auto_class is AutoModelForCausalLM:
+            with pytest.raises(HotlapError, match="does not fit its base model"):
+                load(form=Form(takes_images=True))
 
 
 def test_the_commands_take_it(hotlap, adapted):

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from transformers import (
     ProcessorMixin,
 )
 
+from hotlap.bench.adapters import inject_adapter, is_for_the_whole_model, with_adapter
 from hotlap.bench.chat_template import for_plain_text
 from hotlap.bench.limits import MOST_CHARACTERS_PER_POSITION, MOST_LAYERS
 from hotlap.bench.memory import check_memory
@@ -86,7 +87,7 @@ def saved_form(path: Path, config: Any) -> Form:
     choices, target = data.get("language_model", {}), data.get("report", {}).get("target")
     check_format(choices.get("quantize"))
     with_images = takes_images(config) and MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].__name__ == target
-    return Form(choices.get("quantize"), choices.get("keep_original", True), with_images)
+    return Form(choices.get("quantize"), choices.get("keep_original", True), with_images, is_saved=True)
 
 
 def _read_config(name: str, role: str) -> Any:
@@ -137,20 +138,21 @@ def load_model(
     cached_tokens: int = 0,
     form: Form | None = None,
     adapt: Callable[[Any], Any] = lambda model: model,
+    further: Iterable[Path] = (),
 ) -> Any:
-    """`adapt` adds further adapters, which has to happen while the original layers are there."""
+    """`adapt` adds the `further` adapters, which has to happen while the original layers are there."""
     form, device = form or Form(), choose_device(spec.device)
     if form.replaces_weights and getattr(config, "quantization_config", None):
         raise HotlapError(f'"{spec.model_id}" is quantised already: leave out --quantize and --no_keep_original')
     # Most CPUs are far slower in half precision.
     saved = config.dtype if device.type != "cpu" and config.dtype else torch.float32
     dtype = saved if spec.dtype == "auto" else getattr(torch, spec.dtype)
-    is_text_only = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and not form.takes_images
-    auto_class = AutoModelForCausalLM if is_text_only else AutoModelForImageTextToText
+    base = _base_of(spec)
+    adapters = [_location(str(one)) for one in (base and spec.model_id, spec.adapter, *further) if one]
+    auto_class = AutoModelForImageTextToText if _loads_whole(config, form, adapters) else AutoModelForCausalLM
     with _explained(spec.model_id):
         originals_fit = check_memory(auto_class, config, dtype, device, cached_tokens, form)
     log.info("loading %s in %s on %s", spec.model_id, str(dtype).removeprefix("torch."), device)
-    base = _base_of(spec)
     if spec.random_weights:
         model = random_model(config, dtype, device if originals_fit else torch.device("cpu"), auto_class)
     else:
@@ -160,12 +162,17 @@ def load_model(
                 from hotlap.hf.checkpoints.loading import from_pretrained
 
                 load = functools.partial(from_pretrained, auto_class)
-            model = load(_location(base or spec.model_id), config=config, dtype=dtype)
+            model, info = load(_location(base or spec.model_id), config=config, dtype=dtype, output_loading_info=True)
+        if missing := sorted(info["missing_keys"]):
+            problem = f'"{base or spec.model_id}" has no weights for {missing[0]}, so its answers would be random'
+            if form.gives_answers:
+                raise HotlapError(f"{problem}: give a whole checkpoint of a causal language model")
+            log.warning("hotlap: %s.", problem)
     bare = model
     if base is not None:
-        _inject_adapter(model, spec.model_id, base)
+        inject_adapter(model, _location(spec.model_id), base)
     if spec.adapter is not None:
-        model = _with_adapter(model, spec.adapter)
+        model = with_adapter(model, _location(spec.adapter))
     if form.quantize is None or form.keep_original:
         return adapt(model.to(device).eval())
     model = adapt(model.eval())
@@ -180,13 +187,24 @@ def load_model(
     return model.to(device)
 
 
+def _loads_whole(config: Any, form: Form, adapters: list[str]) -> bool:
+    """With its encoder of images. Adapters and a quantised checkpoint's config name layers by their whole paths."""
+    if not takes_images(config):
+        return False
+    if form.takes_images or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return True
+    if form.is_saved:
+        return False
+    return bool(getattr(config, "quantization_config", None)) or any(map(is_for_the_whole_model, adapters))
+
+
 def _stays_packed(config: Any, device: torch.device) -> bool:
     """Only `fused` is fast on packed weights."""
     if not (getattr(config, "quantization_config", None) and _has_fused(device)):
         return False
-    from hotlap.models.registry import FAMILIES
+    from hotlap.models.registry import is_known
 
-    return config.get_text_config().model_type in FAMILIES
+    return is_known(config)
 
 
 def _has_fused(device: torch.device) -> bool:
@@ -279,33 +297,6 @@ def choose_device(text: str | None) -> torch.device:
         raise HotlapError(f"--device {text}: PyTorch sees {torch.cuda.device_count()} GPUs here, so try --device cpu")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def _inject_adapter(model: Any, folder: str, base: str) -> None:
-    """transformers' own loader drops DoRA's magnitudes, and only warns of weights that do not fit."""
-    from peft import PeftConfig, PeftModel
-
-    mend = f'check that it was trained on "{base}", and save it again'
-    try:
-        wrapper = PeftModel(model, PeftConfig.from_pretrained(_location(folder)))
-        found = wrapper.load_adapter(_location(folder), wrapper.active_adapter, torch_device="cpu")
-    except Exception as error:
-        raise HotlapError(f'the adapter "{folder}" did not load ({describe(error)}): {mend}') from None
-    if misfits := sorted({*found.missing_keys, *found.unexpected_keys}):
-        raise HotlapError(f'the adapter "{folder}" does not fit its base model at {misfits[0]}: {mend}')
-
-
-def _with_adapter(model: Any, adapter: str) -> Any:
-    try:
-        from peft import PeftModel
-    except ImportError:
-        raise HotlapError("--adapter needs PEFT: pip install peft") from None
-    try:
-        return PeftModel.from_pretrained(model, _location(adapter))
-    except Exception as error:
-        raise HotlapError(
-            f'--adapter "{adapter}" did not load ({describe(error)}): give the folder of an adapter for this model'
-        ) from None
 
 
 @contextlib.contextmanager

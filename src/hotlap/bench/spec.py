@@ -68,6 +68,8 @@ class Form:
     keep_original: bool = True
     takes_images: bool = False  # Of some checkpoints, transformers otherwise loads only the text model.
     is_stock: bool = False  # Otherwise a quantised checkpoint stays packed, where `fused` can read it.
+    is_saved: bool = False  # Then `takes_images` alone chooses the class, because a saved file fits only one.
+    gives_answers: bool = False  # Otherwise only its speed counts, and it may lack weights.
 
     @property
     def replaces_weights(self) -> bool:

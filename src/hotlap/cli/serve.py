@@ -58,7 +58,7 @@ def serve(
     Example: hotlap serve --model_id HuggingFaceTB/SmolLM2-135M-Instruct
     """
     from hotlap.bench.session import working_on
-    from hotlap.serve.adapters import parse_adapters, with_adapters
+    from hotlap.serve.adapters import parse_adapters
     from hotlap.serve.address import listen, url_of
     from hotlap.serve.recipe import Recipe, check, processor_for, tuned_model
 
@@ -87,7 +87,7 @@ def serve(
 
         config, tokenizer = check(recipe)
         processor = processor_for(recipe, config) if images else None
-        model = tuned_model(recipe, config, functools.partial(with_adapters, adapters=adapters))
+        model = tuned_model(recipe, config, adapters)
         options.show(report_tables(api.report(model).to_dict()))
         served = Served(model, tokenizer, model_id, tuple(adapters), max_new_tokens, processor)
         server = Server(served, Gate(key, max_body_bytes, max_requests))

@@ -1,14 +1,15 @@
 """Which model a command answers with, and how it is tuned. Importing this needs no torch."""
 
+import functools
 import gc
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hotlap.bench.check import check_model
 from hotlap.bench.spec import Form, ModelSpec
 from hotlap.errors import HotlapError
+from hotlap.serve.adapters import with_adapters
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,18 @@ def processor_for(recipe: Recipe, config: Any) -> Any:
     return load_processor(recipe.spec)
 
 
-def tuned_model(recipe: Recipe, config: Any, adapt: Callable[[Any], Any] = lambda model: model) -> Any:
-    """`adapt` adds further adapters."""
+def tuned_model(recipe: Recipe, config: Any, adapters: dict[str, Path] | None = None) -> Any:
+    """`adapters` are served under their names."""
     from hotlap import api
     from hotlap.bench.loading import load_model, saved_form
 
     form = Form(recipe.quantize, recipe.keep_original, recipe.images)
     if recipe.load:
         form = saved_form(Path(recipe.load), config)
-    model = load_model(recipe.spec, config, form=form, adapt=adapt)
+    adapters = adapters or {}
+    adapt = functools.partial(with_adapters, adapters=adapters)
+    form = replace(form, gives_answers=True)
+    model = load_model(recipe.spec, config, form=form, adapt=adapt, further=adapters.values())
     gc.freeze()  # These objects last until the end, and each full collection would stall the engine.
     if recipe.load:
         api.load(model, recipe.load)

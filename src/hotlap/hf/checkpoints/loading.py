@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
@@ -63,18 +62,18 @@ def from_pretrained(auto_class: Any, name: Any, **options: Any) -> Any:
             return _load_kept(auto_class, name, _keeping(config, options))
         except Unsupported as reason:
             log.warning("hotlap leaves this checkpoint to transformers, because %s.", reason)
-    model = auto_class.from_pretrained(name, **options)
+    loaded = auto_class.from_pretrained(name, **options)
+    model = loaded[0] if options.get("output_loading_info") else loaded
     if method_of(model) == "compressed-tensors":
         with contextlib.suppress(Unsupported):
             runnable(model)
             compressed_tensors.keep_packed(model)
-    return model
+    return loaded
 
 
 def _auto_class_for(config: Any) -> Any:
-    if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return AutoModelForImageTextToText
-    return AutoModelForCausalLM
+    """The text model alone has other paths than those that a quantised checkpoint's config names."""
+    return AutoModelForImageTextToText if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING else AutoModelForCausalLM
 
 
 def _load_kept(auto_class: Any, name: Any, options: dict[str, Any]) -> Any:
