@@ -194,7 +194,7 @@ def test_the_device_never_holds_the_original_model(folder, monkeypatch, request)
     spec = ModelSpec("deep", dtype="bfloat16")
     monkeypatch.setattr(loading, "check_memory", lambda *_: False)  # It builds a model on the meta device.
     loaded = AutoModelForCausalLM.from_pretrained("deep", dtype=torch.bfloat16)
-    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: loaded)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: (loaded, {"missing_keys": set()}))
     on_the_host = weakref.ref(loaded.model.layers[0].mlp.up_proj.weight)
     request.addfinalizer(gc.enable)
     gc.disable()  # The commands freeze the collector next, so what is still held then is held for good.
