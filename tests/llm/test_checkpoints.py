@@ -375,17 +375,19 @@ def test_what_compressed_tensors_has_unpacked_falls_back_by_name(tmp_path):
     assert "load the model with hotlap.from_pretrained" in notes(hotlap.tune(model))
 
 
-def test_weights_that_are_quantised_anew_are_followed(tmp_path):
+@pytest.mark.parametrize("only_scales", [False, True])
+def test_weights_that_are_quantised_anew_are_followed(tmp_path, only_scales):
     model, _ = checkpoints.bitsandbytes(tmp_path)
     hotlap.tune(model, strategy="eager", batch_sizes=[1])
     logits_of(model, **prompts(3))
     weight = model.model.layers[0].mlp.down_proj.weight
     quantize = pytest.importorskip("bitsandbytes.functional").quantize_4bit
-    weight.data, weight.quant_state = quantize(torch.randn(128, 128, device=DEVICE) / 11, quant_type="nf4")
-    logits_of(model, **prompts(3))
-    weight.quant_state.absmax = weight.quant_state.absmax * 2
+    if only_scales:
+        weight.quant_state.absmax = weight.quant_state.absmax * 2
+    else:
+        weight.data, weight.quant_state = quantize(torch.randn(128, 128, device=DEVICE) / 11, quant_type="nf4")
     got = logits_of(model, **prompts(6))
-    assert calls(model) == (3, 0), reasons(model)
+    assert calls(model) == (2, 0), reasons(model)
     torch.testing.assert_close(got, logits_of(hotlap.untune(model), **prompts(6)), rtol=2e-4, atol=2e-4)
 
 
