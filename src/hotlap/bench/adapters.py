@@ -5,8 +5,8 @@ from typing import Any
 from hotlap.errors import HotlapError, describe
 
 
-def check_fit(wrapper: Any, location: str, name: str) -> None:
-    """Read the weights of an adapter that the PeftModel has, and refuse it unless each finds its place."""
+def load_or_refuse(wrapper: Any, location: str, name: str) -> None:
+    """Each weight has to find its place in the PeftModel. `from_pretrained` does not tell, so this may follow it."""
     found = wrapper.load_adapter(location, name, torch_device="cpu")
     if misfits := sorted({*found.missing_keys, *found.unexpected_keys}):
         raise HotlapError(f"it does not fit its base model at {misfits[0]}")
@@ -28,7 +28,7 @@ def inject_adapter(model: Any, location: str, base: str) -> None:
 
     try:
         wrapper = PeftModel(model, PeftConfig.from_pretrained(location))
-        check_fit(wrapper, location, wrapper.active_adapter)
+        load_or_refuse(wrapper, location, wrapper.active_adapter)
     except Exception as error:
         mend = f'check that it was trained on "{base}", and save it again'
         raise HotlapError(f'the adapter "{location}" did not load ({describe(error)}): {mend}') from None
@@ -41,7 +41,7 @@ def with_adapter(model: Any, location: str) -> Any:
         raise HotlapError("--adapter needs PEFT: pip install peft") from None
     try:
         wrapper = PeftModel.from_pretrained(model, location)
-        check_fit(wrapper, location, wrapper.active_adapter)
+        load_or_refuse(wrapper, location, wrapper.active_adapter)
     except Exception as error:
         raise HotlapError(
             f'--adapter "{location}" did not load ({describe(error)}): give the folder of an adapter for this model'

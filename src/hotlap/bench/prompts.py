@@ -1,14 +1,12 @@
 """Reads the prompt of each record in a file: a text, or chat messages."""
 
-import contextlib
 import io
-import json
 from pathlib import Path
 from typing import Any
 
 from hotlap.bench.limits import MOST_PROMPT_CHARACTERS, MOST_PROMPTS
 from hotlap.bench.reading import decode, read_bytes
-from hotlap.bench.records import KEYS, Record, read_records
+from hotlap.bench.records import KEYS, Record, json_or_none, read_records
 from hotlap.bench.spec import Chat, Prompt
 from hotlap.errors import HotlapError
 from hotlap.gpus.text import plain
@@ -69,8 +67,7 @@ def _field(record: dict[str, Any], where: str) -> Any:
 def _message_list(value: Any, where: str) -> list[Any]:
     """A database or a table saves a list as a string of JSON."""
     if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+        value = json_or_none(value)
     if not isinstance(value, list):
         raise HotlapError(f'the "messages" of {where} are no JSON list: write [{{"role": "user", "content": "..."}}]')
     return value

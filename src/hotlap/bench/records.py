@@ -43,7 +43,7 @@ def read_records(file: TextIO, suffix: str) -> Iterator[Record]:
     if not suffix and _is_table(file):
         return _from_table(file)
 
-    objects = (number for number, line in _lines(file) if line.startswith("{") and isinstance(_json(line), dict))
+    objects = (number for number, line in _lines(file) if line.startswith("{") and isinstance(json_or_none(line), dict))
     first_object = next(objects, None)
     if is_json or first_object:
         return _from_json_lines(file, is_json, first_object)
@@ -59,11 +59,13 @@ def _record(where: str, value: Any) -> Record:
 
 def _from_table(file: TextIO) -> Iterator[Record]:
     header = Header.read(file, KEYS)
-    if (count := sum(name in KEYS for name in header.names)) > 1:
-        raise HotlapError(f'it has {count} columns named "prompt" or "text": rename all but one')
+    prompt, *others = (column for column, name in enumerate(header.names) if name in KEYS)
+    if others:
+        raise HotlapError(f'it has {1 + len(others)} columns named "prompt" or "text": rename all but one')
+    nameless = next((column for column in range(prompt, len(header.cells)) if not header.cells[column].strip()), None)
     names = _distinct(header.cells)
     for line, cells in header.rows(file):
-        if problem := header.misfit(line, cells) or _split_prompt(header, line, cells):
+        if problem := header.misfit(line, cells) or _split_prompt(header, prompt, nameless, line, cells):
             yield Record(f"line {line}", {"input": cells}, problem)
             continue
         named = enumerate(zip(names, cells, strict=False))
@@ -71,11 +73,9 @@ def _from_table(file: TextIO) -> Iterator[Record]:
         yield Record(f"line {line}", {name: re.sub(r"\r\n?", "\n", cell) for name, cell in fields.items()})
 
 
-def _split_prompt(header: Header, line: int, cells: list[str]) -> str | None:
+def _split_prompt(header: Header, prompt: int, nameless: int | None, line: int, cells: list[str]) -> str | None:
     """A delimiter in an unquoted prompt moves the later cells on, which a nameless column or an empty cell can hide."""
-    prompt = next(column for column, name in enumerate(header.names) if name in KEYS)
     cure = f"put quotes around a cell that holds {header.delimiter!r}"
-    nameless = next((column for column in range(prompt, len(header.cells)) if not header.cells[column].strip()), None)
     if nameless is not None and nameless < len(cells) and cells[nameless].strip():
         return f"line {line} has text in column {nameless + 1}, which has no name: name it, or {cure}"
     if len(cells) > len(header.cells) and cells[prompt + 1].startswith(" ") and cells[prompt + 1].strip():
@@ -109,7 +109,7 @@ def _kinds_in_array(file: TextIO, is_json: bool) -> set[type] | None:
 def _from_json_lines(file: TextIO, is_json: bool, first_object: int | None) -> Iterator[Record]:
     other = f", though line {first_object} is" if first_object else ""
     for count, (number, line) in enumerate(_lines(file)):
-        value = _json(line) if is_json or line.startswith("{") else None
+        value = json_or_none(line) if is_json or line.startswith("{") else None
         if value is not None:
             yield _record(f"line {number}", value)
             continue
@@ -179,7 +179,7 @@ def _is_yaml_list(file: TextIO) -> bool:
     return all(re.match(r"\s|-(\s|$)|\.\.\.$", line) for line in body)
 
 
-def _json(text: str) -> Any:
+def json_or_none(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 import triton
 
-from hotlap.kernels.experts import MOST_PARTS, Experts, token_block
+from hotlap.kernels.experts import MOST_PARTS, Experts, takes_expert_gemv, token_block
 from hotlap.kernels.linear import Tile
 from hotlap.kernels.packed import Packed
 from hotlap.kernels.settings import INTERPRETED, Card, packed_vector_tiles
@@ -34,7 +34,7 @@ def expert_tiles(card: Card, tokens: int, role: str, experts: Experts, dtype: to
         return [Tile(256, 128, num_warps=4, num_stages=1), Tile(64, 32, num_warps=4, num_stages=2, split_k=2)]
     weight = {"experts_up": experts.gate_up, "experts_down": experts.down}[role].weight
     num_experts, outputs, inputs = weight.shape
-    if tokens == 1 and isinstance(weight, Packed):
+    if takes_expert_gemv(weight, tokens):
         return packed_vector_tiles(_PACKED_LONE, weight)
     block = token_block(tokens, top_k, num_experts, dtype)
     if dtype == torch.float32:

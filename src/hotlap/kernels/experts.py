@@ -1,6 +1,6 @@
 """The routed experts of a mixture, as two grouped products. Only experts that have a token are read."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 import triton
@@ -146,7 +146,7 @@ def token_block(tokens: int, top_k: int, num_experts: int, dtype: torch.dtype) -
     return min(max(FEW_TOKENS, triton.next_power_of_2(2 * load)), largest)
 
 
-def takes_expert_gemv(tokens: int, weight: Weight) -> bool:
+def takes_expert_gemv(weight: Weight, tokens: int) -> TypeGuard[Packed]:
     return tokens == 1 and isinstance(weight, Packed)
 
 
@@ -173,7 +173,7 @@ def routed_experts(
     assert all(tensor is None or tensor.is_contiguous() for tensor in (x, logits, routing.scale))
 
     is_few = tokens <= FEW_TOKENS
-    may_split = is_few and not takes_expert_gemv(tokens, experts.down.weight)
+    may_split = is_few and not takes_expert_gemv(experts.down.weight, tokens)
     split_k = max(1, min(down_tile.split_k, MOST_PARTS // routing.top_k)) if may_split else 1
     inner = x.new_empty(tokens, routing.top_k, inner_size)
     parts = x.new_empty(tokens, routing.top_k * split_k, size, dtype=torch.float32 if is_few else x.dtype)

@@ -178,15 +178,17 @@ def _plan(
         tuning_cache.remember(memo, choices)
     findings.choices += choices
     if parts.quantize and not plan.runners.decode.beats_compilers and not trials.beats_unquantized(plan):
-        findings.notes.append(NO_GAIN)
-        log.warning("hotlap: %s", NO_GAIN)
+        _warn(findings, NO_GAIN)
     if (parts.quantize or rounding_of(parts.model)) and has_adapted_experts(parts.model):
-        findings.notes.append(ADAPTED_EXPERTS)
-        log.warning("hotlap: %s", ADAPTED_EXPERTS)
+        _warn(findings, ADAPTED_EXPERTS)
     if rounding_of(parts.model) and plan.backends[1].name in ("eager", "cuda_graph"):
-        findings.notes.append(SLOW_STEPS)
-        log.warning("hotlap: %s", SLOW_STEPS)
+        _warn(findings, SLOW_STEPS)
     return plan
+
+
+def _warn(findings: Findings, note: str) -> None:
+    findings.notes.append(note)
+    log.warning("hotlap: %s", note)
 
 
 def _searched(

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from hotlap.bench.adapters import check_fit
+from hotlap.bench.adapters import load_or_refuse
 from hotlap.errors import HotlapError, describe
 
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")  # PEFT makes module names of them.
@@ -44,9 +44,7 @@ def with_adapters(model: Any, adapters: dict[str, Path]) -> Any:
         try:
             if index == 0:
                 model = PeftModel.from_pretrained(model, folder, name, torch_device=str(model.device))
-            else:
-                model.load_adapter(folder, name, torch_device=str(model.device))
-            check_fit(model, str(folder), name)
+            load_or_refuse(model, str(folder), name)
         except Exception as error:
             message = f'--adapter "{folder}" did not load ({describe(error)}): give an adapter for this model'
             raise HotlapError(message) from None
