@@ -77,6 +77,26 @@ def test_eager_wins_unless_it_is_clearly_beaten(monkeypatch, timing):
     )
 
 
+@pytest.mark.parametrize(
+    ("runner", "slow", "timed"),
+    [
+        (torch.clone, False, ["eager other"]),
+        (torch.clone, True, ["eager", "eager other"]),
+        (torch.neg, False, ["eager"]),
+    ],
+)
+def test_eager_is_timed_alone_only_if_that_decides_something(monkeypatch, runner, slow, timed):
+    def time_calls(calls, _):
+        found.append(" ".join(calls))
+        return dict.fromkeys(calls, Timing((1.0,)))
+
+    found, x = [], torch.rand(8)
+    monkeypatch.setattr("hotlap.tuning.search.time_calls", time_calls)
+    trial = Trial([Case("x", lambda runner: runner(x), Expectation.exact(x))], lambda runner: runner(x), x.device)
+    choice, _ = search(nn.Identity(), Graph("forward"), [Eager(), Fake("other", runner, slow)], trial)
+    assert found == timed and choice.candidates["eager"].seconds == 1.0
+
+
 def test_half_precision_may_be_half_again_as_far_off_as_stock():
     reference = torch.ones(9)
     expectation = Expectation.like_stock(reference * 1.01, reference)

@@ -77,7 +77,18 @@ def search(
     baseline = backends[0].name
     passed: dict[str, Runner] = {}
     timings: dict[str, Timing] = {}
+
+    def of_all_passed() -> dict[str, Timing]:
+        if timings.keys() == passed.keys():
+            return timings
+        with meters.nvtx_range(f"time {graph.name}"):
+            found = _while_any_fails(choice, passed, functools.partial(_time, choice, passed, trial))
+        _check_named_is_left(choice, passed, strategy)
+        return found
+
     for backend in backends if strategy.name == FIRST_TO_WIN else sorted(backends, key=_is_slow):
+        if passed.keys() != {baseline} or _is_slow(backend):  # Else the baseline's own time decides nothing yet.
+            timings = of_all_passed()
         candidate = choice.candidates[backend.name] = Candidate(backend.name)
         needed = backend.name in (baseline, strategy.backend, strategy.preferred)
         if not needed and (reason := _reason_to_skip(backend, passed, timings, baseline, trial, strategy)):
@@ -87,12 +98,11 @@ def search(
         held = meters.gpu_bytes_held(trial.device)
         if (runner := build_and_verify(module, graph, backend, trial, candidate)) is not None:
             passed[backend.name] = runner
-            with meters.nvtx_range(f"time {graph.name}"):
-                with _dropping_failure(choice, passed):
-                    blamed(backend.name, _meter, candidate, runner, trial, held)
-                timings = _while_any_fails(choice, passed, functools.partial(_time, choice, passed, trial))
+            with _dropping_failure(choice, passed):
+                blamed(backend.name, _meter, candidate, runner, trial, held)
         _check_named_is_left(choice, passed, strategy)
 
+    timings = of_all_passed()
     for name, timing in timings.items():
         choice.candidates[name].status = "passed"
         choice.candidates[name].seconds = timing.seconds / trial.calls
