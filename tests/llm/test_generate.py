@@ -2,6 +2,8 @@
 
 import copy
 import io
+import logging
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -75,6 +77,32 @@ def test_the_models_own_generation_config_applies(model, stock):
     assert same(model, stock, **prompts(5))
     assert same(model, stock, **prompts(5), generation_config=GenerationConfig(max_length=9))
     assert calls(model) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": False},
+        {"do_sample": False, "top_p": 0.5, "max_length": 9},
+        {"max_new_tokens": 6, "max_length": 7, "min_length": 8},
+        {"do_sample": False, "repetition_penalty": None, "max_new_tokens": 9, "top_h": None},
+        {"do_sample": False, "watermarking_config": {"bias": 9.0}, "cache_config": {"a": 1}},
+    ],
+    ids=str,
+)
+def test_options_override_the_models_own_with_stocks_tokens_and_warnings(model, stock, monkeypatch, recwarn, options):
+    def outcome(one):
+        one.generation_config.update(do_sample=True, temperature=0.6, repetition_penalty=3.0)
+        logged = set()
+        for name in ("warning", "warning_once"):
+            monkeypatch.setattr(logging.Logger, name, lambda _, text, *more, **options: logged.add(text))
+        recwarn.clear()
+        torch.manual_seed(0)
+        tokens = one.generate(**prompts(5), **options).tolist()
+        return tokens, logged | {str(warning.message) for warning in recwarn}
+
+    warnings.simplefilter("always")
+    assert outcome(model) == outcome(stock) and calls(model) == (1, 0)
 
 
 def test_streamers_and_callbacks_see_what_stock_shows_them(model, stock):

@@ -203,6 +203,13 @@ def has_generation_settings(config: Any) -> bool:
     return bool(config._get_generation_parameters())
 
 
+class _Validated(GenerationConfig):
+    """For settings that were validated as arguments. In a config they would draw other warnings."""
+
+    def validate(self, *_: Any, **__: Any) -> None:
+        pass
+
+
 class Defaults:
     """A model's generation settings. Working them out takes half a millisecond, so they are kept until they change."""
 
@@ -223,6 +230,19 @@ class Defaults:
         if resolved.cache_implementation == "hybrid":
             resolved.cache_implementation = None
         return resolved, others
+
+    def in_a_config(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Equal arguments, with which `generate` leaves out `has_generation_settings`. Call `resolve` first."""
+        if arguments.get("generation_config") is not None or self.defaults is None:
+            return arguments
+        defaults = vars(self.defaults[1])
+        settings = {name: value for name, value in arguments.items() if name in defaults}
+        if any(value is None and defaults[name] is not None for name, value in settings.items()):
+            return arguments  # In a config, None stands for the default.
+        config = _Validated()
+        config.update(**settings)
+        others = {name: value for name, value in arguments.items() if name not in settings}
+        return others | {"generation_config": config}
 
 
 def _equal(first: dict[str, Any], second: dict[str, Any]) -> bool:

@@ -29,6 +29,7 @@ CALLBACKS = ("logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"
 _OWN_ARGUMENTS = ("inputs", "generation_config", "streamer", "tokenizer", "assistant_model", *CALLBACKS)
 # `generate` does not pass the labels on.
 _MODEL_ARGUMENTS = ("input_ids", "inputs_embeds", "attention_mask", "labels", *compat.CACHE_NAMES)
+_NEED_A_CACHE = ("return_dict_in_generate", "cache_implementation", "cache_config", "guidance_scale")
 _STOCK_ONLY = ("output_attentions", "output_hidden_states", "token_healing", "prefill_chunk_size", "is_assistant")
 
 
@@ -81,8 +82,8 @@ class Prompt:
         return rows
 
 
-def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[..., Any]:
-    """Check the options before `generate` has done anything. Return it with its arguments, all but our loop."""
+def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> tuple[Callable[..., Any], bool]:
+    """Check the options before `generate` starts. Return it with all arguments but our loop, and their `use_cache`."""
     options = {name: value for name, value in arguments.items() if name not in _OWN_ARGUMENTS}
     if options.get("synced_gpus") is False:
         del options["synced_gpus"]
@@ -111,7 +112,11 @@ def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> Callable[...
         replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
         forwarded["stop_strings"] = None
-    return functools.partial(type(defaults.model).generate, defaults.model, **forwarded)
+    is_text = others.keys() <= {"input_ids", "attention_mask"} and arguments.get("generation_config") is None
+    if is_text and mode != "assisted_generation" and not any(getattr(config, name) for name in _NEED_A_CACHE):
+        forwarded["use_cache"] = False  # It would build one, layer by layer, that no one sees.
+    generate = functools.partial(type(defaults.model).generate, defaults.model, **defaults.in_a_config(forwarded))
+    return generate, config.use_cache
 
 
 def _other_inputs(model: Any, inputs: dict[str, Any]) -> list[str]:
@@ -154,6 +159,8 @@ def follows_images(prompt: Prompt, arguments: dict[str, Any], prepared: dict[str
 
 
 def _left_padding(mask: torch.Tensor) -> tuple[int, ...]:
+    if (mask == 1).all():
+        return (0,) * len(mask)
     counts = (mask == 0).sum(1)
     if not (mask == (torch.arange(mask.shape[1], device="cpu") >= counts[:, None])).all() or not mask[:, -1].all():
         raise Unsupported("the batch is not padded on the left only")

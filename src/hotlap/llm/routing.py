@@ -43,7 +43,7 @@ class TunedGenerate(Override):
         self.plan = plan
         self.signature = inspect.signature(self.original)
         self.defaults = compat.Defaults(model)
-        self.loop_signature = inspect.signature(functools.partial(self._accept, None, None))  # type: ignore[arg-type]
+        self.loop_signature = inspect.signature(functools.partial(self._accept, None, None, True))  # type: ignore[arg-type]
         self.drafting = Drafting(findings)
         self.lock = threading.RLock()
         self.running = False
@@ -111,14 +111,16 @@ class TunedGenerate(Override):
     def _prepare(self, arguments: dict[str, Any], plan: Plan) -> Callable[[], Any]:
         arguments = without_drafts_if_recurrent(plan.checks, arguments)
         # The stock code checks and completes the arguments, and then hands them to `_accept` for its loop.
-        loop = functools.partial(self._accept, plan, arguments)
+        generate, uses_cache = screen(self.defaults, arguments)
+        loop = functools.partial(self._accept, plan, arguments, uses_cache)
         vars(loop)["__signature__"] = self.loop_signature  # `generate` would work it out three times.
-        return screen(self.defaults, arguments)(custom_generate=loop)  # type: ignore[no-any-return]
+        return generate(custom_generate=loop)  # type: ignore[no-any-return]
 
     def _accept(
         self,
         plan: Plan,
         arguments: dict[str, Any],
+        uses_cache: bool,
         _: Any,
         input_ids: torch.Tensor,
         logits_processor: Any,
@@ -148,7 +150,7 @@ class TunedGenerate(Override):
             raise Unsupported("the model's per-layer embeddings need the tokens: pass input_ids")
         rope_switch = read_rope_switch(model, prompt)
         make_drafter = self.drafting.prepare(checks, config, arguments, input_ids, prompt.pads)
-        if not config.use_cache:
+        if not (uses_cache or config.use_cache):  # `generate` switches it on for embeddings.
             checks.check_without_cache()
         checks.check_up_to(prompt.end + prompt.new_tokens)
         cache = compat.cache_in(prepared) if wants_cache else None
