@@ -287,7 +287,8 @@ def test_embed(dtype):
     table, short, long = rand(dtype, 11, 40), torch.rand(6, device=DEVICE), torch.rand(6, device=DEVICE)
     positions = ints([3000, 7, 2])
     ropes = [Rope(short, 1.2, long, 50), Rope(long[:4], 1.0)]
-    hidden, rotations = embed(ints([10, 0, 11]), Embedding(table), positions, ints([3001, 50, 51]), ropes)
+    ids, places = ints([0, 11, 5, 10]), ints([3, 0, 1])
+    hidden, rotations = embed(ids, Embedding(table), positions, ints([3001, 50, 51]), ropes, places)
     angles = positions[:, None] * torch.stack([long, short, long]), positions[:, None] * long[:4]
     want = [rope.scaling * torch.stack([one.cos(), one.sin()], 1) for rope, one in zip(ropes, angles, strict=True)]
     assert torch.equal(hidden, torch.stack([table[10], table[0], torch.zeros_like(table[0])]))

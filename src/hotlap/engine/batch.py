@@ -44,16 +44,20 @@ class Batch:
 
     shape: Shape
     spans: list[Span]  # the same on the host, in the same order; of no use to code that is replayed
-    input_ids: torch.Tensor  # [tokens]
+    token_places: torch.Tensor  # [tokens], where in `buffer` their ids are
     positions: torch.Tensor  # [tokens], with their sequences' `rope_offset`
     rope_lens: torch.Tensor  # [tokens]
     query_start: torch.Tensor  # [sequences + 1]
     seq_lens: torch.Tensor  # [sequences], the new tokens included
     adapters: torch.Tensor  # [sequences]
-    table_starts: tuple[torch.Tensor, ...]  # [sequences] for each group of layers: where in `block_tables`
-    block_tables: torch.Tensor
+    table_starts: tuple[torch.Tensor, ...]  # [sequences] for each group of layers: where its block table is in `buffer`
+    buffer: torch.Tensor
     logit_indices: torch.Tensor  # [logits], the tokens whose logits are wanted
     embeds: torch.Tensor | None  # [tokens, size], in place of `input_ids`
+
+    @property
+    def input_ids(self) -> torch.Tensor:
+        return self.buffer.index_select(0, self.token_places)
 
     def per_token(self, values: torch.Tensor) -> torch.Tensor:
         """From one value for each sequence."""
@@ -70,7 +74,6 @@ class InputBuffers:
         most_tokens = MAX_TOKENS + MAX_ROWS
         size = 5 * most_tokens + (4 + num_groups) * MAX_ROWS + MAX_TABLE_ENTRIES
         self.buffer = torch.zeros(_STAGED + size, dtype=torch.int32, device=device)
-        self.input_ids = torch.zeros(most_tokens, dtype=torch.int32, device=device)
 
     def note_draw(self, tokens: torch.Tensor) -> None:
         """Keep the tokens for the next step, which then need not wait for the host to see them."""
@@ -115,7 +118,7 @@ class InputBuffers:
         return Batch(
             shape=shape,
             spans=packed,
-            input_ids=torch.index_select(self.buffer, 0, views[1], out=self.input_ids[: shape.num_tokens]),
+            token_places=views[1],
             positions=views[2],
             rope_lens=views[3],
             query_start=views[4],
@@ -123,7 +126,7 @@ class InputBuffers:
             logit_indices=views[6],
             adapters=views[7],
             table_starts=tuple(views[8:]),
-            block_tables=self.buffer,
+            buffer=self.buffer,
             embeds=_embeds(packed),
         )
 
@@ -148,6 +151,32 @@ def to_device(values: object, dtype: torch.dtype, device: torch.device) -> torch
     """A plain copy would make the host wait for all the work that the device has ahead of it."""
     on_host = torch.tensor(values, dtype=dtype, device="cpu")
     return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
+
+
+class Download:
+    """Copies tensors to the host on a stream of its own, so that the next step need not wait. Leave them unchanged."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self.sources = self.copies = tensors  # Their memory must not be used again until they have been read.
+        self.arrived: torch.cuda.Event | None = None
+        if tensors[0].is_cuda:
+            device = tensors[0].get_device()
+            stream = _download_stream(device)
+            stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(stream):
+                self.copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+            self.arrived = stream.record_event()
+
+    def result(self) -> list[list]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return [tensor.tolist() for tensor in self.copies]
+
+
+@functools.cache
+def _download_stream(device: int) -> torch.cuda.Stream:
+    # PyTorch deals streams out from a small pool. At this priority, other code is unlikely to get the same one.
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def _per_token(spans: list[Span]) -> tuple["array[int]", "array[int]", "array[int]"]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from hotlap.engine.batch import MAX_ROWS, to_device
+from hotlap.engine.batch import MAX_ROWS, Download, to_device
 from hotlap.engine.executor import Executor
 from hotlap.engine.lockstep import Lockstep
 from hotlap.engine.mode import without_autocast
@@ -32,8 +32,7 @@ class _InFlight(NamedTuple):
 
     sequences: list[Sequence]
     lengths: list[int]
-    tensors: list[torch.Tensor]
-    arrived: torch.cuda.Event | None
+    download: Download
 
 
 class Engine:
@@ -173,22 +172,17 @@ class Engine:
         for row, sequence in enumerate(draw.sequences):
             if not sequence.finished:
                 sequence.tokens.append(~row)
-        on_gpu = draw.tokens.is_cuda
-        tensors = [tensor.to("cpu", non_blocking=on_gpu) for tensor in (draw.tokens, *draw.extras)]
-        arrived = torch.cuda.current_stream(draw.tokens.get_device()).record_event() if on_gpu else None
         lengths = [len(sequence.tokens) for sequence in draw.sequences]
-        self.in_flight.append(_InFlight(draw.sequences, lengths, tensors, arrived))
+        self.in_flight.append(_InFlight(draw.sequences, lengths, Download([draw.tokens, *draw.extras])))
 
     def _receive(self, leave: int = 0) -> list[Sequence]:
         """Wait for all draws but the last `leave`."""
         finished = []
         while len(self.in_flight) > leave:
-            sequences, lengths, tensors, arrived = self.in_flight.popleft()
+            sequences, lengths, download = self.in_flight.popleft()
             if all(sequence.finished for sequence in sequences):
                 continue
-            if arrived is not None:
-                arrived.synchronize()
-            tokens, *extras = (tensor.tolist() for tensor in tensors)
+            tokens, *extras = download.result()
             finished += self._accept(sequences, lengths, tokens, extras)
         return finished
 

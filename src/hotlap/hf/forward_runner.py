@@ -45,7 +45,7 @@ class ForwardRunner(ModelRunner):
                 tokens += range(ends[member] - wanted, ends[member])
         if len(spans) == 1 or not tokens:
             return found[0].float()
-        row_of_token = batch.input_ids.new_zeros(ends[-1], dtype=torch.long)
+        row_of_token = batch.buffer.new_zeros(ends[-1], dtype=torch.long)
         places = to_device(tokens, torch.long, row_of_token.device)
         row_of_token[places] = torch.arange(len(tokens), device=places.device)
         return torch.cat(found).float()[row_of_token[batch.logit_indices]]
@@ -68,7 +68,7 @@ class ForwardRunner(ModelRunner):
         rope_len = self.rope_len_to_force(spans)
         num_queries = max(map(_query_len, spans)) + (rope_len is not None)
         num_columns = max(num_queries, *(span.end for span in spans))
-        device = batch.input_ids.device
+        device = batch.buffer.device
         chosen = slice(None) if members == list(range(len(batch.spans))) else to_device(members, torch.long, device)
         starts, ends = batch.query_start[:-1][chosen], batch.query_start[1:][chosen]
         columns = torch.arange(num_columns, device=device)
@@ -79,7 +79,7 @@ class ForwardRunner(ModelRunner):
             query_lens=ends - starts,
             seq_lens=batch.seq_lens[chosen],
             table_starts=torch.stack([group[chosen] for group in batch.table_starts]),
-            block_tables=batch.block_tables,
+            block_tables=batch.buffer,
             columns=columns,
             num_masked=None if self.may_pad else to_device(num_masked, torch.long, device),
             rope_offsets=batch.positions[ends - 1] + 1 - batch.seq_lens[chosen] if self.has_rope_offsets else None,

@@ -43,8 +43,8 @@ class ReplayedRunner(ForwardRunner):
             query_lens=batch.seq_lens.clamp(max=1),
             seq_lens=batch.seq_lens.clamp(min=1),  # A row with no key at all would give NaN.
             table_starts=torch.stack(batch.table_starts),
-            block_tables=batch.block_tables,
-            columns=torch.arange(batch.shape.max_seq_len, device=batch.input_ids.device),
+            block_tables=batch.buffer,
+            columns=torch.arange(batch.shape.max_seq_len, device=batch.buffer.device),
             rope_offsets=batch.positions + 1 - batch.seq_lens.clamp(min=1) if self.has_rope_offsets else None,
         )
         logits = self.run_captured(rows, cache)[:, 0].float()

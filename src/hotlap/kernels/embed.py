@@ -63,7 +63,7 @@ def _store_rotation(
 @triton.jit(do_not_specialize=["switch"])
 def _embed(
     TOKENS, POSITIONS, ROPE_LENS, HIDDEN=None, TABLE=None, SCALE=None, POSITION_TABLE=None, ALIASES=None,
-    ROTATION=None, FREQUENCIES=None, LONG_FREQUENCIES=None, scaling=1.0, switch=0,
+    PLACES=None, ROTATION=None, FREQUENCIES=None, LONG_FREQUENCIES=None, scaling=1.0, switch=0,
     MULTIPLIER: tl.constexpr = 1.0, VOCABULARY: tl.constexpr = 0,
     NUM_POSITIONS: tl.constexpr = 0, SIZE: tl.constexpr = 0, BLOCK: tl.constexpr = 0, PAIRS: tl.constexpr = 0,
     PAIR_BLOCK: tl.constexpr = 0,
@@ -74,7 +74,7 @@ def _embed(
         if TOKENS is None:
             row = tl.load(TABLE + index * SIZE + column, column < SIZE, 0.0)
         else:
-            token = tl.load(TOKENS + index)
+            token = tl.load(TOKENS + (index if PLACES is None else tl.load(PLACES + index)))
             if ALIASES is not None:
                 token = tl.load(ALIASES + token, (token >= 0) & (token < VOCABULARY), -1)
             row = _load_row(TABLE, token, column, VOCABULARY, SIZE)
@@ -93,26 +93,31 @@ def _embed(
 
 
 def embed(
-    inputs: torch.Tensor, embedding: Embedding, positions: torch.Tensor, rope_lens: torch.Tensor, ropes: list[Rope]
+    inputs: torch.Tensor,
+    embedding: Embedding,
+    positions: torch.Tensor,
+    rope_lens: torch.Tensor,
+    ropes: list[Rope],
+    places: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """Return the embeddings [tokens, size], and each rope's cosines and sines [tokens, 2, pairs].
 
-    `inputs` are ids [tokens], or the caller's own embeddings [tokens, size].
+    `inputs` are ids [tokens], or the caller's own embeddings [tokens, size]. `places` picks among the ids.
     """
     table, scale, multiplier, position_table, aliases, replaced, adapter = embedding
     if inputs.dim() == 1 and (replaced or adapter):
-        inputs = _adapted(inputs, embedding)
+        inputs, places = _adapted(inputs if places is None else inputs[places], embedding), None
     vocabulary, size = table.shape
     assert table.is_contiguous() and inputs.shape[1:] in ((), (size,))
     assert aliases is None or len(aliases) == vocabulary
-    count = len(inputs)
+    count = len(inputs if places is None else places)
     tokens = inputs if inputs.dim() == 1 else None
     hidden = table.new_empty(count, size)
     rotations = [table.new_empty(count, 2, len(rope.frequencies), dtype=torch.float32) for rope in ropes]
     first, *others = list(map(_rope_arguments, ropes, rotations)) or [{}]
     _embed[(count,)](
         tokens, positions, rope_lens, hidden, inputs.contiguous() if tokens is None else table,
-        scale, position_table, aliases, **first, MULTIPLIER=multiplier, VOCABULARY=vocabulary,
+        scale, position_table, aliases, places, **first, MULTIPLIER=multiplier, VOCABULARY=vocabulary,
         NUM_POSITIONS=0 if position_table is None else len(position_table),
         SIZE=size, BLOCK=triton.next_power_of_2(size),
     )  # fmt: skip

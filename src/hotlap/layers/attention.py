@@ -29,7 +29,7 @@ class Attention:
     def __call__(self, x: Residual, step: Step) -> Residual:
         batch, cache, shape = step.batch, step.cache, step.batch.shape
         table_start = batch.table_starts[cache.group_of[self.layer]]
-        pages = Pages(cache.addresses[self.layer], batch.block_tables, table_start, batch.seq_lens, PAGE_SIZE)
+        pages = Pages(cache.addresses[self.layer], batch.buffer, table_start, batch.seq_lens, PAGE_SIZE)
         rotation = step.rotations[self.rope]
         qkv = self.qkv(x, self.norm, step.settings, step.pdl)
         if self.qk_norms:

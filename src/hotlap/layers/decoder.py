@@ -65,8 +65,9 @@ class FusedRunner(ModelRunner):
         settings = settings or self.launch.settings(batch.shape)
         if decoder.adapter_choice is not None:
             decoder.adapter_choice[: batch.shape.num_tokens] = batch.per_token(batch.adapters)
-        inputs = batch.input_ids if batch.embeds is None else batch.embeds
-        hidden, found = embed(inputs, decoder.embedding, batch.positions, batch.rope_lens, [*decoder.ropes.values()])
+        inputs, places = (batch.buffer, batch.token_places) if batch.embeds is None else (batch.embeds, None)
+        ropes = list(decoder.ropes.values())
+        hidden, found = embed(inputs, decoder.embedding, batch.positions, batch.rope_lens, ropes, places)
         rotations: dict[str | None, torch.Tensor] = {None: self.no_rotation}
         rotations.update(zip(decoder.ropes, found, strict=True))
         layer_inputs = decoder.layer_inputs(hidden, batch, settings, pdl) if decoder.layer_inputs else None

@@ -29,7 +29,7 @@ class DeltaNet:
         qkvz = self.qkvz(inputs, norm, step.settings, step.pdl)
 
         addresses = step.cache.state_addresses[self.layer]
-        states = States(addresses, batch.block_tables, batch.table_starts[-1], batch.seq_lens)
+        states = States(addresses, batch.buffer, batch.table_starts[-1], batch.seq_lens)
         results = qkvz.new_empty(len(qkvz), self.heads.value_heads * self.heads.value_dim)
         if shape.num_decodes:
             delta_step(qkvz, ba, states, self.heads, results, num_seqs=shape.num_decodes, pdl=step.pdl)

@@ -23,7 +23,7 @@ class LayerInputs:
 
     def __call__(self, hidden: torch.Tensor, batch: Batch, settings: Settings, pdl: bool) -> torch.Tensor:
         size = len(self.norm.gain)
-        found, _ = embed(batch.input_ids, self.embedding, batch.positions, batch.rope_lens, [])
+        found, _ = embed(batch.buffer, self.embedding, batch.positions, batch.rope_lens, [], batch.token_places)
         projected = self.projection(Residual(hidden), None, settings, pdl)
         settle(found.view(-1, size), Update(projected.view(-1, 1, size), self.norm, self.times), pdl=pdl)
         return found.view(len(hidden), -1, size)
