@@ -119,6 +119,18 @@ def test_linear(dtype, batch, kind, sizes, features):
     assert relative_error([out], [want]) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_subnormal_int8_and_fetching_ahead_change_no_result(dtype, gated):
+    """The inputs have an offset, whose product with the codes' offset has to cancel."""
+    x, layer = rand(dtype, 1, 104) + 3, QuantizedLinear(rand(dtype, 70, 104, scale=0.1), None, "int8")
+    want = x.double() @ (layer.codes.double() * layer.scale[:, None]).T
+    want = want[:, :35] * want[:, 35:] if gated else want
+    out = torch.full_like(want, math.nan, dtype=dtype)
+    tile = Tile(16, 32, num_warps=4, num_stages=2, ahead=2, subnormal=True)
+    fused_linear(x, [Projection(layer.codes, scale=layer.scale)], out, tile, Epilogue(gated=gated), pdl=PDL)
+    assert relative_error([out], [want]) < TOLERANCE[dtype]
+
+
 @pytest.mark.parametrize("ranks", [(8, 24), (3, 20)], ids=["aligned", "odd"])
 def test_adapters_over_several_blocks_of_each_axis(dtype, ranks):
     tokens, inputs, sizes = 19, 600, [200, 30]

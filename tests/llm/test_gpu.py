@@ -86,6 +86,28 @@ def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize
             assert error <= 1.5 * expectation.stock_error < 1.5 * 0.03
 
 
+@pytest.mark.parametrize(("name", "quantize"), [("qwen3-0.6b", None), ("phi-3-mini", "int8")], ids=str)
+def test_a_lone_row_stays_right_as_it_passes_from_one_lengths_settings_to_the_next(monkeypatch, name, quantize):
+    def fastest(options, _):
+        choices.append(-1 - len(choices) // 2)
+        return {role: listed[choices[-1] % len(listed)] for role, listed in options.items()}
+
+    choices, model = [], shaped(name, torch.bfloat16)
+    monkeypatch.setattr("hotlap.llm.kernel_search.SMALLEST_LAYER", 0)
+    monkeypatch.setattr("hotlap.llm.kernel_search.fastest", fastest)
+    with inference(model.device):
+        runs = [ReferenceRun.take(model, length - 6, [0], 12) for length in (512, 1024, 2048)]
+    plan = hotlap.tune(model, strategy="fused", quantize=quantize, batch_sizes=[1]).generate.plan
+    graphs = plan.parts.executor.graphs[plan.runners.decode]
+    assert {shape.max_seq_len for shape in graphs if shape.num_tokens == 1} == {0, 512, 1024, 2048}
+    for stock in runs:
+        with inference(model.device):
+            run = plan.parts.expected(stock)
+            logits = run.replay(plan.parts, plan.runners, slice(None))
+        expectation = run.expectation(DECODE)
+        assert expectation.check(logits[:, DECODE])[0] <= 1.5 * expectation.stock_error < 1.5 * 0.03
+
+
 @pytest.mark.parametrize(
     ("name", "quantize"),
     [

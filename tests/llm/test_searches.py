@@ -13,7 +13,9 @@ import hotlap
 from hotlap.engine.mode import inference
 from hotlap.files import cache_folder
 from hotlap.hf.caches import cache_spec_of
+from hotlap.kernels.paged import Split
 from hotlap.kernels.search import compile_ahead, fastest
+from hotlap.layers.decoder import decode_shape
 from hotlap.llm import kernel_search
 from tests.kernels.compile_for_card import AbsentCard
 from tests.llm.bugs import in_heads, plant
@@ -89,6 +91,31 @@ def test_searched_settings_are_recalled_unless_their_file_is_damaged(monkeypatch
     assert list(later.searched) == ([] if damage else [2])
 
 
+def test_a_lone_rows_attention_has_the_settings_that_were_fastest_at_its_length(monkeypatch):
+    def timer(_, contexts):
+        best = splits[contexts[0] // 512 + 1]
+        return lambda settings: 1 + (settings["attention"] != best)
+
+    def chosen(runner, length, rows=1):
+        bucket = runner.bucket(decode_shape(rows, length), [])
+        assert bucket in runner.decode_buckets(rows)
+        return splits.index(runner.launch.settings(bucket)["attention"])
+
+    splits = [Split(count, 32, 4, 1) for count in (1, 2, 4, 8, 16)]
+    monkeypatch.setattr("hotlap.layers.launch.splits_for", lambda *_: splits)
+    monkeypatch.setattr(kernel_search, "SMALLEST_LAYER", 0)
+    monkeypatch.setattr(kernel_search, "compile_ahead", lambda _: None)
+    monkeypatch.setattr(kernel_search.Sample, "timer", timer)
+    model = tiny()
+    spec = cache_spec_of(model)
+    searched = kernel_search.fused_runner(model, spec)
+    with inference(model.device):
+        kernel_search.prepare_kernels(searched, spec, 2, [1])
+    for runner in (searched, kernel_search.fused_runner(model, spec)):
+        assert [chosen(runner, length) for length in (1, 512, 513, 1024, 2048, 2049)] == [1, 1, 2, 2, 4, 0]
+        assert chosen(runner, 100, rows=2) == 0
+
+
 def test_the_search_times_more_rows_than_there_are_tokens(monkeypatch):
     model = get_peft_model(tiny(vocab_size=2), LoraConfig(target_modules=["embed_tokens"])).eval().get_base_model()
     spec = cache_spec_of(model)
@@ -104,7 +131,7 @@ def test_settings_of_version_1_are_recalled_though_their_split_is_gone():
     spec = cache_spec_of(model)
     runner = kernel_search.fused_runner(model, spec)
     last = {role: options[-1] for role, options in runner.launch.options(2).items() if role != "attention"}
-    stored = {role: list(dataclasses.astuple(tile)) for role, tile in last.items()} | {"attention": [16, 64, 4, 3, 16]}
+    stored = {role: dataclasses.astuple(tile)[:5] for role, tile in last.items()} | {"attention": [16, 64, 4, 3, 16]}
     file = kernel_search._memo(runner, spec).path
     file.parent.mkdir(parents=True)
     file.write_text(json.dumps({"version": 1, "data": {"2": stored}}))

@@ -13,6 +13,17 @@ _BYTES_INTO_FLOATS = tl.constexpr(
     + "".join(f" prmt.b32 ${i}, b, 0x4B000000, 0x765{i};" for i in range(4))
     + " }"
 )
+_BYTES_INTO_SUBNORMALS = tl.constexpr(_BYTES_INTO_FLOATS.value.replace("0x4B000000", "0"))
+
+
+@triton.jit
+def int8_as_subnormals(tile):
+    """(weight + 128) * 2 ** -149, which saves a subtraction for each weight."""
+    if cuda_capability_geq(8):
+        wide = tl.inline_asm_elementwise(_BYTES_INTO_SUBNORMALS, "=r,=r,=r,=r,r", [tile], tl.float32, True, 4)
+    else:
+        wide = (tile.to(tl.int32) + 128).to(tl.float32, bitcast=True)
+    return wide
 
 
 @triton.jit

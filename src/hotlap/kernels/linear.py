@@ -11,12 +11,14 @@ import triton.language as tl
 
 from hotlap.kernels import unpack
 from hotlap.kernels.activation import IDENTITY, Activation, activate, gate
-from hotlap.kernels.dequantize import FORMATS, dequantize
+from hotlap.kernels.dequantize import FORMATS, dequantize, int8_as_subnormals
 from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.norm import Norm, load_gain
 from hotlap.kernels.packed import Packed, Weight
-from hotlap.kernels.pdl import wait_for_inputs
+from hotlap.kernels.pdl import THREADS, fetch_into_l2, wait_for_inputs
 from hotlap.kernels.unpack import lane_sums, load_lane_inputs, load_lanes, load_table, packed_product
+
+FETCHERS = tl.constexpr(128)  # programs, all of which start at once
 
 
 class Projection(NamedTuple):
@@ -47,6 +49,8 @@ class Tile:
     num_warps: int
     num_stages: int  # tiles in flight
     split_k: int = 1  # programs among which the matrix kernel shares a layer's columns, if it may write parts
+    ahead: int = 0  # MiB of later programs' weights that the vector kernel fetches into L2 while it waits
+    subnormal: bool = False  # It reads int8 as subnormals: less work for each weight, and more for each input.
 
 
 @triton.jit
@@ -122,13 +126,24 @@ def _sum_eights(x):
 
 
 @triton.jit
+def _fetch_rows(W, N: tl.constexpr, K: tl.constexpr, BYTES: tl.constexpr):
+    """They are spread over the weight, so that the memory stays busy with the others while these come from L2."""
+    ROW_BYTES: tl.constexpr = K * W.dtype.element_ty.primitive_bitwidth // 8
+    STRIDE: tl.constexpr = (N * ROW_BYTES + BYTES - 1) // BYTES
+    if tl.program_id(0) < FETCHERS:
+        row = (tl.program_id(0) + tl.arange(0, THREADS).to(tl.int64) * FETCHERS) * STRIDE
+        fetch_into_l2(W + row * K, row < N, ROW_BYTES)
+
+
+@triton.jit
 def _gemv(
     X, GAIN, W0, W1, W2, B0, B1, B2, S0, S1, S2, EXTRA, Y, eps,
     K: tl.constexpr, N0: tl.constexpr, N1: tl.constexpr, N2: tl.constexpr,
     BIAS: tl.constexpr, SCALED: tl.constexpr, FORMAT: tl.constexpr, OFFSET: tl.constexpr, RESIDUAL: tl.constexpr,
     SCALE: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr,
     PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, UP_ROW: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, AHEAD: tl.constexpr, SUBNORMAL: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     index, first, rows, offset = _locate(N0, N1, N2, ROWS)
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
@@ -161,6 +176,10 @@ def _gemv(
     bias = _row_values(_pick(index, B0, B1, B2), row, rows, BIAS, 0.0)
     up_scale = _row_values(S1, row, rows, GATED and SCALED, 1.0)
     up_bias = _row_values(B1, row, rows, GATED and BIAS, 0.0)
+    if PDL and AHEAD > 0 and not PER_WORD:
+        _fetch_rows(W0, N0, K, AHEAD * 2**20 // (1 + GATED))
+        if GATED:
+            _fetch_rows(W1, N0, K, AHEAD * 2**19)
     wait_for_inputs(PDL)
 
     residual = _row_values(Y + offset, row, rows, RESIDUAL, 0.0)
@@ -168,6 +187,7 @@ def _gemv(
     total = tl.zeros((ROWS, LANES), tl.float32)
     up_total = tl.zeros((ROWS, LANES), tl.float32)
     squares = tl.zeros((1, LANES), tl.float32)
+    input_sums = tl.zeros((1, LANES), tl.float32)
     for i in tl.static_range((K + COLUMNS - 1) // COLUMNS):
         if (i + STAGES) * COLUMNS < K:
             tiles += (
@@ -194,9 +214,16 @@ def _gemv(
             if GAIN is not None:
                 squares += _sum_eights(x * x)
                 x *= load_gain(GAIN, k, k < K, OFFSET)
-            total += _sum_eights(dequantize(tiles[i], FORMAT) * x)
+            if SUBNORMAL:
+                input_sums += _sum_eights(x)
+                x *= 2.0**90
+            total += _sum_eights((int8_as_subnormals(tiles[i]) if SUBNORMAL else dequantize(tiles[i], FORMAT)) * x)
             if GATED:
-                up_total += _sum_eights(dequantize(up_tiles[i], FORMAT) * x)
+                up_tile = int8_as_subnormals(up_tiles[i]) if SUBNORMAL else dequantize(up_tiles[i], FORMAT)
+                up_total += _sum_eights(up_tile * x)
+    if SUBNORMAL:
+        total = total * 2.0**59 - 128 * input_sums
+        up_total = up_total * 2.0**59 - 128 * input_sums
 
     # The norm's scale is the same for every column, so it can wait until the sums are done.
     scale = 1.0
@@ -362,6 +389,7 @@ def fused_linear(
         assert split_k == 1 and (norm is None or norm.is_rms)
         gain, eps, offset = norm[:3] if norm else (None, 0.0, 0.0)
         stages = min(tile.num_stages, triton.cdiv(inputs, columns))
+        settings |= {"AHEAD": tile.ahead, "SUBNORMAL": kind == "int8" and tile.subnormal}
         _gemv[(blocks,)](x, gain, *pointers, out, eps, OFFSET=offset, STAGES=stages, RESIDUAL=residual, **settings)
     else:
         assert norm is None and not residual

@@ -25,6 +25,17 @@ _VECTOR = {
     "down": [(8, 1024, 4, 4), (4, 1024, 4, 4), (4, 1024, 4, 2)],
     "head": [(4, 1024, 4, 1), (4, 1024, 4, 2)],
 }
+NARROW = 2048  # A model up to this width spends much of a step on launches, and gets more options.
+_NARROW_VECTOR = {
+    "qkv": [Tile(16, 1024, 4, 2)],
+    "out": [Tile(2, 1024, 4, 2), Tile(16, 1024, 4, 2)],
+    "gate_up": [Tile(4, 512, 2, 4), Tile(2, 1024, 4, 2, ahead=8)],
+    "down": [Tile(4, 2048, 8, 1)],
+}
+_INT8_VECTOR = {
+    "gate_up": [Tile(2, 1024, 4, 1, subnormal=True), Tile(4, 512, 2, 3, ahead=2, subnormal=True)],
+    "down": [Tile(4, 1024, 4, 4, subnormal=True)],
+}
 _BYTE_VECTOR = {
     "qkv": [(4, 512, 2, 3), (4, 1024, 4, 1), (8, 1024, 4, 2)],
     "out": [(4, 1024, 4, 4), (8, 1024, 4, 4), (2, 1024, 4, 1)],
@@ -92,7 +103,7 @@ def tiles_for(card: Card, batch: int, role: str, weight: Weight, dtype: torch.dt
     if isinstance(weight, Packed):
         return _packed_tiles(card, batch, role, weight, dtype)
     if batch == 1 and not is_transposed(weight):
-        return [Tile(*shape) for shape in (_BYTE_VECTOR if weight.element_size() == 1 else _VECTOR)[role]]
+        return _vector_tiles(role, weight)
     tiles, shapes = [], _MATRIX[role]
     if shapes is _DEEP and len(weight) // 64 * 4 <= card.processors:  # Two parts would leave half of them idle.
         shapes = shapes[::-1]
@@ -105,6 +116,15 @@ def tiles_for(card: Card, batch: int, role: str, weight: Weight, dtype: torch.dt
             tile = replace(tile, columns=tile.columns // 2)
         tiles.append(tile)
     return list(dict.fromkeys(tiles))
+
+
+def _vector_tiles(role: str, weight: torch.Tensor) -> list[Tile]:
+    if weight.element_size() == 1:
+        usual, more = _BYTE_VECTOR, _INT8_VECTOR if weight.dtype == torch.int8 else {}
+    else:
+        width = len(weight) if role in ("out", "down") else weight.shape[1]
+        usual, more = _VECTOR, _NARROW_VECTOR if width <= NARROW else {}
+    return [*(Tile(*shape) for shape in usual[role]), *more.get(role, ())]
 
 
 def packed_vector_tiles(shapes: list[tuple[int, int, int]], weight: Packed) -> list[Tile]:
@@ -146,12 +166,22 @@ def splits_for(card: Card, batch: int, heads: Heads, dtype: torch.dtype) -> list
     if splits == 1:
         shapes = [(1, 2, 3), (2, 4, 2), (1, 4, 2)]
     elif splits == MOST_SPLITS:  # More stages help a long context, but their shared memory slows down every step.
-        shapes = [(splits, 4, 3), (2 * splits, 4, 2), (splits, 8, 2)]
+        shapes = [
+            (splits, 4, 3),
+            (2 * splits, 4, 2),
+            (splits, 8, 2) if batch > 1 or heads.head_dim > 64 else (splits, 4, 1),
+        ]
     else:
         shapes = [(splits, 4, 1), (2 * splits, 4 if batch > 1 else 2, 2), (splits, 2, 2)]
     found = [Split(count, _block_n(heads, dtype), _warps(heads, warps), stages) for count, warps, stages in shapes]
-    if splits > 1 and found[0].block_n == 32:
-        found.append(replace(found[0], block_n=64, num_stages=1))
+    if splits > 1 and found[0].block_n >= 32:  # A second block costs far more than a first one of twice the size.
+        wide = replace(found[0], block_n=2 * found[0].block_n, num_stages=1)
+        if batch > 1 or wide.block_n == 64:
+            found.append(wide)
+        elif splits == MOST_SPLITS:
+            found += [replace(wide, num_splits=count, num_warps=8) for count in (splits // 2, splits)]
+        else:
+            found += [wide, replace(wide, num_splits=2 * splits)]
     return found
 
 

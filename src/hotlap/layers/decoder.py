@@ -86,7 +86,7 @@ class FusedRunner(ModelRunner):
 
     def bucket(self, shape: Shape, spans: list[Span]) -> Shape | None:
         if shape.max_query_len == 1:
-            return decode_shape(_round_up(shape.num_seqs, DECODE_ROWS))
+            return decode_shape(_round_up(shape.num_seqs, DECODE_ROWS), self.launch.length_for(shape))
         if shape.num_seqs == 1 and shape.num_tokens <= DRAFTS.num_tokens:
             return DRAFTS
         if shape.num_seqs <= PROMPT_ROWS and shape.num_tokens <= PROMPT_TOKENS[-1]:
@@ -97,11 +97,12 @@ class FusedRunner(ModelRunner):
         return [DRAFTS, *map(_prompt_shape, PROMPT_TOKENS)]
 
     def decode_buckets(self, max_rows: int) -> list[Shape]:
-        return [DRAFTS, *(decode_shape(rows) for rows in DECODE_ROWS if rows <= max_rows)]
+        lone = [decode_shape(1, length) for length in self.launch.by_length if max_rows]
+        return [DRAFTS, *lone, *(decode_shape(rows) for rows in DECODE_ROWS if rows <= max_rows)]
 
 
-def decode_shape(rows: int) -> Shape:
-    return Shape(num_tokens=rows, num_seqs=rows, num_decodes=rows, num_logits=rows, max_query_len=1, max_seq_len=0)
+def decode_shape(rows: int, length: int = 0) -> Shape:
+    return Shape(rows, num_seqs=rows, num_decodes=rows, num_logits=rows, max_query_len=1, max_seq_len=length)
 
 
 def long_shapes() -> list[Shape]:

@@ -14,6 +14,7 @@ from hotlap.layers.attention import Attention
 from hotlap.layers.moe import Routed
 
 SMALL_BATCH = 16  # From 2 rows to this many, the matrix kernels are the same.
+LENGTHS = (512, 1024, 2048)  # A lone row's attention is searched up to each, because its best split depends on that.
 
 
 @runtime_checkable
@@ -36,6 +37,7 @@ class Launch:
         self.products = [one for one in pieces if isinstance(one, Product)]
         self.dtype = dtype
         self.searched: dict[int, Settings] = {}  # by the number of decoding rows
+        self.by_length: dict[int, Settings] = {}  # for a lone row's attention, by one of LENGTHS
         self.known_tiles: dict[int, Settings] = {}
 
     def options(self, rows: int) -> Options:
@@ -56,13 +58,18 @@ class Launch:
             self.known_tiles[kernel] = self.searched[max(alike)] if alike else first_of(self.options(kernel))
         return self.known_tiles[kernel]
 
+    def length_for(self, shape: Shape) -> int:
+        """Among `by_length`, or else 0, which stands for any length."""
+        is_lone_row = shape.num_tokens == 1 and shape.max_seq_len > 0
+        return min((most for most in self.by_length if is_lone_row and shape.max_seq_len <= most), default=0)
+
     def settings(self, shape: Shape) -> Settings:
         rows = max(1, shape.num_decodes)
         lone_and_short = shape.num_seqs == 1 and shape.num_tokens <= SMALL_BATCH
         split_for_varlen = split_for_drafts if lone_and_short else split_for_prompts
         settings = dict(self.tiles(shape.num_tokens))
+        searched = self.by_length.get(self.length_for(shape)) if rows == 1 else self.searched.get(rows)
         for role, heads in self.heads.items():
-            searched = self.searched.get(rows)
             settings[role] = searched[role] if searched else splits_for(self.card, rows, heads, self.dtype)[0]
             settings[f"varlen_{role}"] = split_for_varlen(self.card, heads, self.dtype)
         return settings

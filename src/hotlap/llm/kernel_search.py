@@ -24,7 +24,7 @@ from hotlap.layers.attention import Attention
 from hotlap.layers.base import Layer, pieces_of
 from hotlap.layers.decoder import DECODE_ROWS, FusedRunner, decode_shape, long_shapes
 from hotlap.layers.delta_net import DeltaNet
-from hotlap.layers.launch import Product
+from hotlap.layers.launch import LENGTHS, Launch, Product
 from hotlap.models.mixed_adapters import with_mixed_adapters
 from hotlap.models.registry import read_model
 from hotlap.tuning.load import watching_load
@@ -57,15 +57,23 @@ def fused_runner(model: Any, spec: CacheSpec, mixed_adapters: list[str] | None =
     if mixed_adapters is not None:
         decoder = with_mixed_adapters(decoder, model, mixed_adapters)
     runner = FusedRunner(decoder, card)
-    for rows, stored in _memo(runner, spec).read().items():
-        if rows.isdecimal() and int(rows) >= 1 and isinstance(stored, dict):
-            options = runner.launch.options(_bucket(int(rows)))
-            found = {role: one for role in options for one in options[role] if _plain(one) == stored.get(role)}
-            for role in runner.launch.heads:
-                found.setdefault(role, options[role][0])  # The stored split may no longer be offered.
-            if found.keys() == options.keys():
-                runner.launch.note_search(_bucket(int(rows)), found)
+    _recall(runner.launch, _memo(runner, spec).read())
     return runner
+
+
+def _recall(launch: Launch, stored: dict[str, Any]) -> None:
+    def offered(rows: int, plain: object) -> Settings:
+        options, plain = launch.options(rows), plain if isinstance(plain, dict) else {}
+        splits = {role: options[role][0] for role in launch.heads}  # The stored split may no longer be offered.
+        return splits | {role: one for role in options for one in options[role] if _is_stored_as(one, plain.get(role))}
+
+    for key in stored:
+        if key.isdecimal() and int(key) >= 1:
+            rows = _bucket(int(key))
+            if (found := offered(rows, stored[key])).keys() == launch.options(rows).keys():
+                launch.note_search(rows, found)
+    if 1 in launch.searched:
+        launch.by_length = {length: offered(1, stored.get(_up_to(length), stored.get("1"))) for length in LENGTHS}
 
 
 def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batch_sizes: Sequence[int]) -> None:
@@ -91,17 +99,29 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     for rows in sizes:
         log.info("searching the kernels' settings for batch %d on this card", rows)
         with watching_load(spec.device) as load:
-            best = fastest(launch.options(rows), Sample(runner, spec).timer([CONTEXT] * rows))
+            best = fastest(launch.options(rows), Sample(runner, spec, rows == 1).timer([CONTEXT] * rows))
+            found = {str(rows): best}
+            if rows == 1:
+                launch.by_length = {length: _best_splits(runner, spec, best, length) for length in LENGTHS}
+                found |= {_up_to(length): one for length, one in launch.by_length.items()}
         launch.note_search(rows, best)
         if not load.was_busy:
-            memo.write(memo.read() | {str(rows): {role: _plain(one) for role, one in best.items()}})
+            plain = {key: {role: _plain(option) for role, option in one.items()} for key, one in found.items()}
+            memo.write(memo.read() | plain)
+
+
+def _best_splits(runner: FusedRunner, spec: CacheSpec, best: Settings, length: int) -> Settings:
+    """For a lone row of up to this length."""
+    options, seconds = runner.launch.options(1), Sample(runner, spec, own_caches=True).timer([length * 3 // 4])
+    return fastest({role: options[role] for role in runner.launch.heads}, lambda splits: seconds(best | splits))
 
 
 class Sample:
     """A runner's first layers and its last two. Those of one kind and shape share one layer's cache."""
 
-    def __init__(self, runner: FusedRunner, spec: CacheSpec) -> None:
-        kinds = [layer._replace(window=None) for layer in spec.layers]
+    def __init__(self, runner: FusedRunner, spec: CacheSpec, own_caches: bool = False) -> None:
+        """A lone row needs `own_caches`: its entries would stay in L2 from one layer to the next."""
+        kinds = [(layer._replace(window=None), index % LAYERS * own_caches) for index, layer in enumerate(spec.layers)]
         distinct = tuple(dict.fromkeys(kinds))
 
         def on_shared_cache(layer: Layer) -> Layer:
@@ -112,7 +132,8 @@ class Sample:
         blocks = runner.decoder.blocks
         blocks = [list(map(on_shared_cache, block)) for block in blocks[:-2][: LAYERS - 2] + blocks[-2:]]
         self.runner = FusedRunner(dataclasses.replace(runner.decoder, blocks=blocks), runner.launch.card)
-        self.cache = KVCache(dataclasses.replace(spec, layers=distinct, recurrent=spec.recurrent[:1]))
+        layers = tuple(layer for layer, _ in distinct)
+        self.cache = KVCache(dataclasses.replace(spec, layers=layers, recurrent=spec.recurrent[:1]))
         self.first: Captured | None = None
 
     def idle(self, shape: Shape, settings: Settings) -> Callable[[], object]:
@@ -164,5 +185,15 @@ def _memo(runner: FusedRunner, spec: CacheSpec) -> Memo:
     return Memo("kernels", runner.launch.card, triton.__version__, spec.layers[0][:4], spec.dtype, shapes)
 
 
+def _up_to(length: int) -> str:
+    return f"1 up to {length}"
+
+
 def _plain(option: object) -> list[int]:
-    return list(vars(option).values())
+    return list(map(int, vars(option).values()))
+
+
+def _is_stored_as(option: object, stored: object) -> bool:
+    """Fields that an earlier release did not have are zero."""
+    plain = _plain(option)
+    return isinstance(stored, list) and plain == stored + [0] * (len(plain) - len(stored))
