@@ -304,7 +304,7 @@ def test_on_a_gpu_the_host_waits_once_a_round(options, monkeypatch):
     call = prompts(20) | options | {"max_new_tokens": 41, "assistant_model": assistant, "num_assistant_tokens": 4}
     model.generate(**call)
     rounds = tally(model)["steps"]
-    assert runner_of_assistant(model).cuda_graph and rounds <= 10
+    assert runner_of_assistant(model).cuda_graph and rounds <= 10  # The first rounds draft fewer than four.
     run, waits = Engine.run, []
 
     def counting(engine):

@@ -111,6 +111,7 @@ BUGS = {
     "qwen3_next: stacked projections": in_each(DeltaHeads, by_key_head=False),
     "olmoe: weights that add up": in_each(Routing, renormalize=True),
     "gpt_oss: no sinks": in_heads(sinks=None),
+    # transformers 5.17 clamps at 7 whatever the config says, which a tiny model never reaches.
     "gpt_oss: another clamp": in_each(Activation, limit=lambda limit: limit and 0.7),
     "gpt_oss: no biases": in_each(Stack, bias=None),
     "gemma4-moe: unscaled experts": in_each(Routing, scale=None),

@@ -166,23 +166,24 @@ def splits_for(card: Card, batch: int, heads: Heads, dtype: torch.dtype) -> list
     if splits == 1:
         shapes = [(1, 2, 3), (2, 4, 2), (1, 4, 2)]
     elif splits == MOST_SPLITS:  # More stages help a long context, but their shared memory slows down every step.
-        shapes = [
-            (splits, 4, 3),
-            (2 * splits, 4, 2),
-            (splits, 8, 2) if batch > 1 or heads.head_dim > 64 else (splits, 4, 1),
-        ]
+        lean = (splits, 4, 1) if batch == 1 and heads.head_dim <= 64 else (splits, 8, 2)
+        shapes = [(splits, 4, 3), (2 * splits, 4, 2), lean]
     else:
         shapes = [(splits, 4, 1), (2 * splits, 4 if batch > 1 else 2, 2), (splits, 2, 2)]
     found = [Split(count, _block_n(heads, dtype), _warps(heads, warps), stages) for count, warps, stages in shapes]
-    if splits > 1 and found[0].block_n >= 32:  # A second block costs far more than a first one of twice the size.
-        wide = replace(found[0], block_n=2 * found[0].block_n, num_stages=1)
-        if batch > 1 or wide.block_n == 64:
-            found.append(wide)
-        elif splits == MOST_SPLITS:
-            found += [replace(wide, num_splits=count, num_warps=8) for count in (splits // 2, splits)]
-        else:
-            found += [wide, replace(wide, num_splits=2 * splits)]
-    return found
+    return found + _with_double_blocks(found[0], batch)
+
+
+def _with_double_blocks(usual: Split, batch: int) -> list[Split]:
+    """A second block costs far more than a first one of twice the size."""
+    if usual.num_splits == 1 or usual.block_n < 32:
+        return []
+    double = replace(usual, block_n=2 * usual.block_n, num_stages=1)
+    if batch > 1 or usual.block_n == 32:
+        return [double]
+    if usual.num_splits == MOST_SPLITS:
+        return [replace(double, num_splits=count, num_warps=8) for count in (MOST_SPLITS // 2, MOST_SPLITS)]
+    return [double, replace(double, num_splits=2 * usual.num_splits)]
 
 
 def split_for_drafts(card: Card, heads: Heads, dtype: torch.dtype) -> Split:
