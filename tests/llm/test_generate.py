@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, GenerationConfig, StaticCache
+from transformers import DynamicCache, GenerationConfig, MistralForCausalLM, StaticCache
 
 import hotlap
 from hotlap.hf import compat
@@ -87,6 +87,8 @@ def test_the_models_own_generation_config_applies(model, stock):
         {"max_new_tokens": 6, "max_length": 7, "min_length": 8},
         {"do_sample": False, "repetition_penalty": None, "max_new_tokens": 9, "top_h": None},
         {"do_sample": False, "watermarking_config": {"bias": 9.0}, "cache_config": {"a": 1}},
+        {"do_sample": False, "top_p": None, "cache_config": {}},
+        {"do_sample": False, "suppress_tokens": {"a": 3}.values()},
     ],
     ids=str,
 )
@@ -103,6 +105,31 @@ def test_options_override_the_models_own_with_stocks_tokens_and_warnings(model, 
 
     warnings.simplefilter("always")
     assert outcome(model) == outcome(stock) and calls(model) == (1, 0)
+
+
+class ReadsOwnEntry(MistralForCausalLM):
+    def _get_logits_processor(self, generation_config, **options):
+        generation_config.suppress_tokens = generation_config.banned
+        return super()._get_logits_processor(generation_config, **options)
+
+
+class HasOwnDefault(MistralForCausalLM):
+    def _prepare_generation_config(self, generation_config, **options):
+        return super()._prepare_generation_config(generation_config, **{"max_new_tokens": 2} | options)
+
+
+class TouchesItsCache(MistralForCausalLM):
+    def _prepare_cache_for_generation(self, generation_config, arguments, *others, **options):
+        super()._prepare_cache_for_generation(generation_config, arguments, *others, **options)
+        compat.cache_in(arguments).is_touched = True
+
+
+@pytest.mark.parametrize("kind", [ReadsOwnEntry, HasOwnDefault, TouchesItsCache])
+def test_a_models_own_preparations_see_what_stock_shows_them(stock, kind):
+    first = int(stock.generate(**prompts(5), max_new_tokens=1)[0, -1])
+    stock.__class__, stock.generation_config.banned = kind, [0]
+    model = hotlap.tune(copy.deepcopy(stock), strategy="eager")
+    assert same(model, stock, **prompts(5), max_new_tokens=5, banned=[first]) and calls(model) == (1, 0)
 
 
 def test_streamers_and_callbacks_see_what_stock_shows_them(model, stock):

@@ -21,6 +21,7 @@ _LOOP_METHODS = (
     "generate", "prepare_inputs_for_generation", "_prepare_position_ids_for_generation",
     "_update_model_kwargs_for_generation", "_prefill", "_sample",
 )  # fmt: skip
+_PREPARING_METHODS = ("_prepare_generation_config", "_prepare_cache_for_generation")
 _CACHE_METHODS = [
     (kind, name)
     for kind in (
@@ -209,6 +210,9 @@ class _Validated(GenerationConfig):
     def validate(self, *_: Any, **__: Any) -> None:
         pass
 
+    def __deepcopy__(self, _: object) -> "_Validated":
+        return copy.copy(self)  # Arguments are not copied either.
+
 
 class Defaults:
     """A model's generation settings. Working them out takes half a millisecond, so they are kept until they change."""
@@ -231,16 +235,18 @@ class Defaults:
             resolved.cache_implementation = None
         return resolved, others
 
-    def in_a_config(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Equal arguments, with which `generate` leaves out `has_generation_settings`. Call `resolve` first."""
-        if arguments.get("generation_config") is not None or self.defaults is None:
+    def in_a_config(self, arguments: dict[str, Any], without_cache: bool) -> dict[str, Any]:
+        """With these `generate` leaves out `has_generation_settings`, and perhaps its cache. Call `resolve` first."""
+        methods = ((getattr(self.model, name), getattr(GenerationMixin, name)) for name in _PREPARING_METHODS)
+        has_own_way = any(getattr(bound, "__func__", None) is not usual for bound, usual in methods)
+        if has_own_way or arguments.get("generation_config") is not None or self.defaults is None:
             return arguments
         defaults = vars(self.defaults[1])
         settings = {name: value for name, value in arguments.items() if name in defaults}
         if any(value is None and defaults[name] is not None for name, value in settings.items()):
             return arguments  # In a config, None stands for the default.
         config = _Validated()
-        config.update(**settings)
+        config.update(allow_custom_entries=True, **settings | ({"use_cache": False} if without_cache else {}))
         others = {name: value for name, value in arguments.items() if name not in settings}
         return others | {"generation_config": config}
 

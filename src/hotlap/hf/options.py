@@ -112,11 +112,10 @@ def screen(defaults: compat.Defaults, arguments: dict[str, Any]) -> tuple[Callab
         replaced = any(type(criterion) is StopStringCriteria for criterion in theirs)
         forwarded["stopping_criteria"] = StoppingCriteriaList(theirs if replaced else [stop, *theirs])
         forwarded["stop_strings"] = None
-    is_text = others.keys() <= {"input_ids", "attention_mask"} and arguments.get("generation_config") is None
-    if is_text and mode != "assisted_generation" and not any(getattr(config, name) for name in _NEED_A_CACHE):
-        forwarded["use_cache"] = False  # It would build one, layer by layer, that no one sees.
-    generate = functools.partial(type(defaults.model).generate, defaults.model, **defaults.in_a_config(forwarded))
-    return generate, config.use_cache
+    is_text = others.keys() <= {"input_ids", "attention_mask"}
+    needs_cache = mode == "assisted_generation" or any(getattr(config, name) for name in _NEED_A_CACHE)
+    forwarded = defaults.in_a_config(forwarded, without_cache=is_text and not needs_cache)  # No one would see it.
+    return functools.partial(type(defaults.model).generate, defaults.model, **forwarded), config.use_cache
 
 
 def _other_inputs(model: Any, inputs: dict[str, Any]) -> list[str]:
