@@ -4,6 +4,7 @@ python -m tests.kernels.compile_for_card CAPABILITY PROCESSORS SHARED_MEMORY SHA
 
 A shape is a folder in benchmarks/, or "tiny-" and a name in tests/models.py.
 A format is one of `quantize`, or "packed-" and a name in tests/kernels/packings.py.
+With a batch of "last", a lone row gets the last of each role's options, and not the first.
 """
 
 import json
@@ -21,6 +22,7 @@ from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.mixed_low_rank import MixedLowRank, mixed_low_rank
 from hotlap.kernels.norm import Norm, normalize_qk
 from hotlap.kernels.sampling import sample
+from hotlap.kernels.search import each_option
 from hotlap.kernels.settings import Card
 from hotlap.kernels.unpack import unpack_rows
 from hotlap.layers.attention import Attention
@@ -70,6 +72,11 @@ def compile_step(card, shape, batch, dtype, quantize=None):
     recurrent = tuple(Recurrent(0, *one.heads.shapes) for one in pieces_of(decoder) if isinstance(one, DeltaNet))
     cache = KVCache(CacheSpec(paged, dtype, model.device, recurrent))
     runner = FusedRunner(decoder, card)
+    if batch == "last":
+        settings = each_option(runner.launch.options(1))[-1]
+        runner(InputBuffers(cache.num_groups, model.device).load([], decode_shape(1)), cache, settings)
+        return
+    batch = int(batch)
     shapes = [decode_shape(batch), *[DRAFTS] * (batch == 1), *runner.prefill_buckets()[-1:] * (not quantize)]
     if is_packed:
         shapes = [decode_shape(batch)]
@@ -109,7 +116,7 @@ if __name__ == "__main__":
             kernels = compiled_by(compile_others, card)
         else:
             shape, batch, dtype, *quantize = job.split(":")
-            kernels = compiled_by(compile_step, card, shape, int(batch), getattr(torch, dtype), *quantize)
+            kernels = compiled_by(compile_step, card, shape, batch, getattr(torch, dtype), *quantize)
         for kernel in kernels:
             facts = {"shared": kernel.metadata.shared, "pdl": "griddepcontrol" in kernel.asm["ptx"]}
             facts["flushes"] = "fma.rn.ftz" in kernel.asm["ptx"]

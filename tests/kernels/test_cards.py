@@ -14,6 +14,7 @@ LARGEST = [
 # Their tiles have to shrink to fit the least shared memory.
 WIDE = ["qwen3-0.6b:32:float32", "qwen3-0.6b:1:float32:int8", "gpt-oss-20b:256:bfloat16", "gpt2:1:bfloat16"]
 OTHERS = ["phi-3-mini:1:bfloat16", "phi-3-mini:8:bfloat16"]
+LAST_OPTIONS = ["qwen3-0.6b:last:bfloat16:int8"]  # with double blocks, subnormals and fetching ahead
 PACKED = [
     "llama-3.1-8b:1:bfloat16:packed-int4", "llama-3.1-8b:1:bfloat16:packed-nf4-nested",
     "llama-3.1-8b:64:bfloat16:packed-fp8-blocks", "qwen3-0.6b:8:float16:packed-uint4",
@@ -38,8 +39,8 @@ def compiled(capability, processors, shared_memory, jobs):
     ("capability", "processors", "shared_memory", "jobs"),
     [
         (80, 108, 163 * 1024, LARGEST),
-        (86, 82, 99 * 1024, [*LARGEST, *WIDE, "gemma-4-26b-a4b:1:float32"]),
-        (90, 132, 227 * 1024, LARGEST + WIDE + OTHERS + FEATURES),
+        (86, 82, 99 * 1024, [*LARGEST, *WIDE, *LAST_OPTIONS, "gemma-4-26b-a4b:1:float32"]),
+        (90, 132, 227 * 1024, LARGEST + WIDE + OTHERS + FEATURES + LAST_OPTIONS),
         (120, 170, 99 * 1024, LARGEST),
     ],
 )
@@ -54,6 +55,7 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
     assert {kernel["pdl"] for kernel in kernels if kernel["name"] not in alone} == {capability >= 90}
+    assert not any(kernel["flushes"] for kernel in kernels if kernel["name"] == "_gemv")
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import hotlap
 from hotlap.engine.mode import inference
 from hotlap.files import cache_folder
 from hotlap.hf.caches import cache_spec_of
+from hotlap.kernels.decode_attention import decode_attention
 from hotlap.kernels.paged import Split
 from hotlap.kernels.search import compile_ahead, fastest
 from hotlap.layers.decoder import decode_shape
@@ -114,6 +115,29 @@ def test_a_lone_rows_attention_has_the_settings_that_were_fastest_at_its_length(
     for runner in (searched, kernel_search.fused_runner(model, spec)):
         assert [chosen(runner, length) for length in (1, 512, 513, 1024, 2048, 2049)] == [1, 1, 2, 2, 4, 0]
         assert chosen(runner, 100, rows=2) == 0
+
+
+@pytest.mark.parametrize(("wrong", "reason"), [(4, None), (1, "from 2049 tokens"), (2, "from 513 tokens")])
+def test_each_lengths_settings_are_verified(untimed, monkeypatch, wrong, reason):
+    def attend(*arguments, **options):
+        decode_attention(*arguments, **options)
+        if arguments[5].num_warps == wrong:
+            arguments[4].zero_()
+
+    splits = [Split(1, 64, warps, 1) for warps in (1, 2, 8)]
+    monkeypatch.setattr("hotlap.layers.launch.splits_for", lambda *_: splits)
+    monkeypatch.setattr("hotlap.layers.attention.decode_attention", attend)
+    model = tiny(num_hidden_layers=1)
+    runner = kernel_search.fused_runner(model, spec := cache_spec_of(model))
+    best = runner.launch.tiles(1) | {"attention": splits[1]}
+    stored = {"1": best, "1 up to 512": {"attention": splits[2]}}
+    kernel_search._memo(runner, spec).write(
+        {key: {role: dataclasses.astuple(one) for role, one in stored[key].items()} for key in stored}
+    )
+    fused = candidates(hotlap.tune(model, backends=["fused"], batch_sizes=[1]))["fused"]
+    assert (
+        (fused["status"] == "wrong" and reason in fused["reason"]) if reason else fused["status"] in ("won", "passed")
+    )
 
 
 def test_the_search_times_more_rows_than_there_are_tokens(monkeypatch):

@@ -1,6 +1,7 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -41,6 +42,10 @@ class ModelRunner(ABC):
     def bucket(self, shape: Shape, spans: list[Span]) -> Shape | None:
         """The shape to which this batch can be padded for a replay, if any."""
         return None
+
+    def longer_ways(self) -> dict[int, AbstractContextManager[None]]:
+        """For each length from which a lone row runs other kernels: a context in which a short one runs them too."""
+        return {}
 
     def prefill_buckets(self) -> list[Shape]:
         """Those that are worth capturing before they are needed."""

@@ -1,6 +1,7 @@
 """A whole model as the engine's `fused` runner: a few kernels a layer, over the user's own weights."""
 
 import bisect
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -92,6 +93,12 @@ class FusedRunner(ModelRunner):
         if shape.num_seqs <= PROMPT_ROWS and shape.num_tokens <= PROMPT_TOKENS[-1]:
             return _prompt_shape(_round_up(shape.num_tokens, PROMPT_TOKENS))
         return None
+
+    def longer_ways(self) -> dict[int, AbstractContextManager[None]]:
+        starts = [1, *(length + 1 for length in self.launch.by_length)]
+        kernels = [self.launch.kernels_of(decode_shape(1, start)) for start in starts]
+        distinct = [starts[kernels.index(one)] for one in dict.fromkeys(kernels)]
+        return {start: self.launch.as_if_at(start) for start in distinct[1:]}
 
     def prefill_buckets(self) -> list[Shape]:
         return [DRAFTS, *map(_prompt_shape, PROMPT_TOKENS)]

@@ -1,6 +1,7 @@
 """Which launch settings a fused model's kernels get, for a batch of any shape."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -38,6 +39,7 @@ class Launch:
         self.dtype = dtype
         self.searched: dict[int, Settings] = {}  # by the number of decoding rows
         self.by_length: dict[int, Settings] = {}  # for a lone row's attention, by one of LENGTHS
+        self.least_length = 0
         self.known_tiles: dict[int, Settings] = {}
 
     def options(self, rows: int) -> Options:
@@ -60,8 +62,17 @@ class Launch:
 
     def length_for(self, shape: Shape) -> int:
         """Among `by_length`, or else 0, which stands for any length."""
-        is_lone_row = shape.num_tokens == 1 and shape.max_seq_len > 0
-        return min((most for most in self.by_length if is_lone_row and shape.max_seq_len <= most), default=0)
+        if shape.num_tokens > 1 or not shape.max_seq_len:
+            return 0
+        return min((most for most in self.by_length if max(shape.max_seq_len, self.least_length) <= most), default=0)
+
+    @contextlib.contextmanager
+    def as_if_at(self, length: int) -> Iterator[None]:
+        self.least_length = length
+        try:
+            yield
+        finally:
+            self.least_length = 0
 
     def settings(self, shape: Shape) -> Settings:
         rows = max(1, shape.num_decodes)

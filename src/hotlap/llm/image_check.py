@@ -15,7 +15,7 @@ from hotlap.hf.experts import with_experts_by
 from hotlap.hf.images import ImagePrompt, Prefilled, can_serve_images
 from hotlap.hf.options import Prompt
 from hotlap.hf.trainers import unmarked
-from hotlap.llm.late_checks import STEPS, LateChecks, unless_out_of_memory
+from hotlap.llm.late_checks import STEPS, LateChecks, problem_of, unless_out_of_memory
 from hotlap.llm.mixture_check import ReferenceRuns
 from hotlap.llm.plan import Plan
 from hotlap.llm.reference_run import DECODE, ReferenceRun, random_prompt
@@ -54,7 +54,7 @@ def _verified(checks: LateChecks, prompt: Prompt, images: ImagePrompt, prefilled
     runs.expected = runs.stock  # A quantised twin has made the steps already.
     try:
         with unmarked(parts.model), inference(parts.model.device):
-            return checks.judge(runs, DECODE)
+            return problem_of(checks.runners, runs, DECODE)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

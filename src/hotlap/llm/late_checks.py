@@ -104,7 +104,7 @@ class LateChecks:
             with unless_out_of_memory(), unmarked(parts.model), inference(parts.model.device):
                 try:
                     compared = DECODE if as_drafts else EVERY_STEP
-                    self.problems[key] = self.judge(ReferenceRuns(parts, take), compared, as_drafts)
+                    self.problems[key] = problem_of(self.runners, ReferenceRuns(parts, take), compared, as_drafts)
                 except torch.OutOfMemoryError:
                     self.problems.pop(key, None)
                     raise
@@ -115,16 +115,17 @@ class LateChecks:
         if problem := self.problems[key]:
             raise Unsupported(f"{name} failed its verification ({problem})")
 
-    def judge(self, runs: ReferenceRuns, compared: slice, as_drafts: bool = False) -> str | None:
-        """What is wrong with the runners' logits in the `compared` steps, if anything."""
-        if has_near_ties(self.parts):
-            return judge_mixture(runs, self.runners, compared, as_drafts).problem
-        for seed in range(NUM_TRIES):
-            run = runs.expected(seed)
-            _, problem = run.expectation(compared).check(run.replay(self.parts, self.runners, compared, as_drafts))
-            if problem is None or run.reference is None:
-                break
-        return problem
+
+def problem_of(runners: Runners, runs: ReferenceRuns, compared: slice, as_drafts: bool = False) -> str | None:
+    """What is wrong with their logits in the `compared` steps, if anything."""
+    if has_near_ties(runs.parts):
+        return judge_mixture(runs, runners, compared, as_drafts).problem
+    for seed in range(NUM_TRIES):
+        run = runs.expected(seed)
+        _, problem = run.expectation(compared).check(run.replay(runs.parts, runners, compared, as_drafts))
+        if problem is None or run.reference is None:
+            break
+    return problem
 
 
 class ShortOfMemory(Unsupported):

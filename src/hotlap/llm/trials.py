@@ -14,6 +14,7 @@ from hotlap.hf.compat import positions_of
 from hotlap.hf.options import Prompt
 from hotlap.llm.backends import Eager
 from hotlap.llm.in_place import Rounding, rounding_of
+from hotlap.llm.late_checks import problem_of
 from hotlap.llm.mixture_check import ReferenceRuns, has_near_ties, judge_mixture
 from hotlap.llm.parts import Parts
 from hotlap.llm.plan import Plan
@@ -51,12 +52,19 @@ class Trials:
         return self._trial(PREFILL, lambda runner: Runners(runner, runner), timed)
 
     def decode(self, prefill: ModelRunner) -> Trial:
+        def probe(_: object, runner: Any, __: float) -> str | None:
+            for length, way in runner.longer_ways().items():
+                with way:
+                    if problem := problem_of(Runners(prefill, runner), self.runs["batch 1"], DECODE):
+                        return f"batch 1, as it runs from {length} tokens on: {problem}"
+            return None
+
         batch, length = self.prompt.inputs.shape
         fastest = None  # A bandwidth that others had a share of is no limit.
         if not bandwidth_of(self.model.device).was_busy:
             fastest = fastest_step(self.model, self.parts.spec, batch, length, self.parts.for_decode.model)
         trial = self._trial(DECODE, functools.partial(Runners, prefill), RepeatableStep(self.parts, prefill, batch))
-        return dataclasses.replace(trial, fastest_possible=fastest)
+        return dataclasses.replace(trial, fastest_possible=fastest, probe=probe)
 
     def with_batch_sizes(
         self, trial: Trial, prefill: ModelRunner, asked: Sequence[int] | None, strategy: Strategy
