@@ -127,6 +127,9 @@ def test_each_lengths_settings_are_verified(untimed, monkeypatch, wrong, reason)
     splits = [Split(1, 64, warps, 1) for warps in (1, 2, 8)]
     monkeypatch.setattr("hotlap.layers.launch.splits_for", lambda *_: splits)
     monkeypatch.setattr("hotlap.layers.attention.decode_attention", attend)
+    if DEVICE == "cpu":  # Each length has its own graph.
+        monkeypatch.setattr("hotlap.engine.executor.CAPTURES_ON", ("cpu",))
+        monkeypatch.setattr("hotlap.engine.executor.capture", lambda step, share_with: step)
     model = tiny(num_hidden_layers=1)
     runner = kernel_search.fused_runner(model, spec := cache_spec_of(model))
     best = runner.launch.tiles(1) | {"attention": splits[1]}
