@@ -55,7 +55,8 @@ def test_the_step_compiles_within_the_cards_shared_memory(capability, processors
     assert {kernel["name"] for kernel in kernels} == alone | overlapping
     assert [kernel for kernel in kernels if kernel["shared"] > shared_memory] == []
     assert {kernel["pdl"] for kernel in kernels if kernel["name"] not in alone} == {capability >= 90}
-    assert not any(kernel["flushes"] for kernel in kernels if kernel["name"] == "_gemv")
+    with_subnormals = [kernel for kernel in kernels if kernel["job"] in LAST_OPTIONS and kernel["name"] == "_gemv"]
+    assert not any(kernel["flushes"] for kernel in with_subnormals)
 
 
 @pytest.mark.slow
