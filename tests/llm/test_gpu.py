@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hotlap
-from hotlap.backends.capture import _side_stream, capture
+from hotlap.backends.capture import capture, side_stream
 from hotlap.bench.random_weights import resemble_trained
 from hotlap.engine.mode import inference
 from hotlap.llm.mixture_check import ReferenceRuns, judge_mixture
@@ -221,7 +221,7 @@ def test_graphs_keep_their_cublas_workspace_when_pytorch_frees_it():
         return torch.addmm(x[0, :64], x, x.T) + x @ x.T
 
     def outside_pools():
-        side = [one for one in torch.cuda.memory_snapshot() if one["stream"] == _side_stream(0).cuda_stream]
+        side = [one for one in torch.cuda.memory_snapshot() if one["stream"] == side_stream(0, "capture").cuda_stream]
         return sum(one["allocated_size"] for one in side if tuple(one["segment_pool_id"]) == (0, 0))
 
     torch._C._cuda_clearCublasWorkspaces()

@@ -29,7 +29,8 @@ _ANCHORS: dict[torch.device, list[Captured]] = {}  # never replayed
 
 
 @functools.cache
-def _side_stream(device: int) -> torch.cuda.Stream:
+def side_stream(device: int, purpose: str) -> torch.cuda.Stream:
+    """One for each purpose, because a capture would take in any other work on its stream."""
     # PyTorch deals streams out from a small pool. At this priority, other code is unlikely to get the same one.
     return torch.cuda.Stream(device, priority=-1)
 
@@ -95,7 +96,8 @@ def capture(function: Callable[[], Any], share_with: Captured | None = None) -> 
 
     `torch.cuda.graph` would also wait for the device and empty its allocator, which is too slow inside a call.
     """
-    stream, matrix = _side_stream(torch.cuda.current_device()), torch.zeros(16, 16, dtype=torch.half, device="cuda")
+    stream = side_stream(torch.cuda.current_device(), "capture")
+    matrix = torch.zeros(16, 16, dtype=torch.half, device="cuda")
     _multiply(matrix)  # cuBLAS cannot start up during a capture.
     with _ONE_AT_A_TIME, _without_collection():
         stream.wait_stream(torch.cuda.current_stream())

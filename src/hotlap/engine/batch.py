@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from hotlap.backends.capture import side_stream
 from hotlap.engine.sequence import Span
 
 MAX_ROWS = 1024  # sequences in one step
@@ -161,7 +162,7 @@ class Download:
         self.arrived: torch.cuda.Event | None = None
         if tensors[0].is_cuda:
             device = tensors[0].get_device()
-            stream = _download_stream(device)
+            stream = side_stream(device, "download")
             stream.wait_stream(torch.cuda.current_stream(device))
             with torch.cuda.stream(stream):
                 self.copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
@@ -171,12 +172,6 @@ class Download:
         if self.arrived is not None:
             self.arrived.synchronize()
         return [tensor.tolist() for tensor in self.copies]
-
-
-@functools.cache
-def _download_stream(device: int) -> torch.cuda.Stream:
-    # PyTorch deals streams out from a small pool. At this priority, other code is unlikely to get the same one.
-    return torch.cuda.Stream(device, priority=-1)
 
 
 def _per_token(spans: list[Span]) -> tuple["array[int]", "array[int]", "array[int]"]:
