@@ -46,7 +46,7 @@ def search(job: str) -> None:
     usual = runner.launch.options(rows)
     ranked = {role: list(dict.fromkeys(usual[role] + widened(role, rows))) for role in usual}
     best = first_of(ranked)
-    sample = Sample(runner, parts.spec)
+    sample = Sample(runner, parts.spec, own_caches=rows == 1)
     changes = [{role: option} for role in ranked for option in ranked[role]]
     compile_ahead([sample.idle(decode_shape(rows), best | change) for change in changes])
     timer = sample.timer([CONTEXT] * rows)

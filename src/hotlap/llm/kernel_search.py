@@ -99,7 +99,7 @@ def prepare_kernels(runner: FusedRunner, spec: CacheSpec, decode_rows: int, batc
     for rows in sizes:
         log.info("searching the kernels' settings for batch %d on this card", rows)
         with watching_load(spec.device) as load:
-            best = fastest(launch.options(rows), Sample(runner, spec, rows == 1).timer([CONTEXT] * rows))
+            best = fastest(launch.options(rows), Sample(runner, spec, own_caches=rows == 1).timer([CONTEXT] * rows))
             found = {str(rows): best}
             if rows == 1:
                 launch.by_length = {length: _best_splits(runner, spec, best, length) for length in LENGTHS}
