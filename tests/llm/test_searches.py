@@ -18,6 +18,7 @@ from hotlap.kernels.paged import Split
 from hotlap.kernels.search import compile_ahead, fastest
 from hotlap.layers.decoder import decode_shape
 from hotlap.llm import kernel_search
+from tests.engine.conftest import replayed  # noqa: F401
 from tests.kernels.compile_for_card import AbsentCard
 from tests.llm.bugs import in_heads, plant
 from tests.models import DEVICE, candidates, decode_graph, tiny, winners
@@ -118,6 +119,7 @@ def test_a_lone_rows_attention_has_the_settings_that_were_fastest_at_its_length(
 
 
 @pytest.mark.parametrize(("wrong", "reason"), [(4, None), (1, "from 2049 tokens"), (2, "from 513 tokens")])
+@pytest.mark.usefixtures("replayed")
 def test_each_lengths_settings_are_verified(untimed, monkeypatch, wrong, reason):
     def attend(*arguments, **options):
         decode_attention(*arguments, **options)
@@ -127,9 +129,6 @@ def test_each_lengths_settings_are_verified(untimed, monkeypatch, wrong, reason)
     splits = [Split(1, 64, warps, 1) for warps in (1, 2, 8)]
     monkeypatch.setattr("hotlap.layers.launch.splits_for", lambda *_: splits)
     monkeypatch.setattr("hotlap.layers.attention.decode_attention", attend)
-    if DEVICE == "cpu":  # Each length has its own graph.
-        monkeypatch.setattr("hotlap.engine.executor.CAPTURES_ON", ("cpu",))
-        monkeypatch.setattr("hotlap.engine.executor.capture", lambda step, share_with: step)
     model = tiny(num_hidden_layers=1)
     runner = kernel_search.fused_runner(model, spec := cache_spec_of(model))
     best = runner.launch.tiles(1) | {"attention": splits[1]}

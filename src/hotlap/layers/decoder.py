@@ -95,10 +95,10 @@ class FusedRunner(ModelRunner):
         return None
 
     def longer_ways(self) -> dict[int, AbstractContextManager[None]]:
-        starts = [1, *(length + 1 for length in self.launch.by_length)]
-        kernels = [self.launch.kernels_of(decode_shape(1, start)) for start in starts]
-        distinct = [starts[kernels.index(one)] for one in dict.fromkeys(kernels)]
-        return {start: self.launch.as_if_at(start) for start in distinct[1:]}
+        starts = {self.launch.kernels_of(decode_shape(1, 1)): 1}
+        for length in self.launch.by_length:
+            starts.setdefault(self.launch.kernels_of(decode_shape(1, length + 1)), length + 1)
+        return {start: self.launch.as_if_at(start) for start in starts.values() if start > 1}
 
     def prefill_buckets(self) -> list[Shape]:
         return [DRAFTS, *map(_prompt_shape, PROMPT_TOKENS)]
