@@ -17,19 +17,16 @@ _BYTES_INTO_SUBNORMALS = tl.constexpr(_BYTES_INTO_FLOATS.value.replace("0x4B0000
 
 
 @triton.jit
-def int8_as_subnormals(tile):
-    """(weight + 128) * 2 ** -149, which saves a subtraction for each weight."""
-    if cuda_capability_geq(8):
+def dequantize(tile, FORMAT: tl.constexpr, SUBNORMAL: tl.constexpr = False):
+    """With a format, `tile` holds its bytes as int8.
+
+    SUBNORMAL gives int8's (weight + 128) * 2 ** -149, which saves a subtraction for each weight.
+    """
+    if SUBNORMAL and cuda_capability_geq(8):
         wide = tl.inline_asm_elementwise(_BYTES_INTO_SUBNORMALS, "=r,=r,=r,=r,r", [tile], tl.float32, True, 4)
-    else:
+    elif SUBNORMAL:
         wide = (tile.to(tl.int32) + 128).to(tl.float32, bitcast=True)
-    return wide
-
-
-@triton.jit
-def dequantize(tile, FORMAT: tl.constexpr):
-    """With a format, `tile` holds its bytes as int8."""
-    if FORMAT == "int8" and cuda_capability_geq(8):
+    elif FORMAT == "int8" and cuda_capability_geq(8):
         wide = tl.inline_asm_elementwise(_BYTES_INTO_FLOATS, "=r,=r,=r,=r,r", [tile], tl.float32, True, 4) - 8388736.0
     elif FORMAT == "fp8" and cuda_capability_geq(8, 9):
         wide = tile.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)

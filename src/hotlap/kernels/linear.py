@@ -11,7 +11,7 @@ import triton.language as tl
 
 from hotlap.kernels import unpack
 from hotlap.kernels.activation import IDENTITY, Activation, activate, gate
-from hotlap.kernels.dequantize import FORMATS, dequantize, int8_as_subnormals
+from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.norm import Norm, load_gain
 from hotlap.kernels.packed import Packed, Weight
@@ -217,10 +217,9 @@ def _gemv(
             if SUBNORMAL:
                 input_sums += _sum_eights(x)
                 x *= 2.0**90
-            total += _sum_eights((int8_as_subnormals(tiles[i]) if SUBNORMAL else dequantize(tiles[i], FORMAT)) * x)
+            total += _sum_eights(dequantize(tiles[i], FORMAT, SUBNORMAL) * x)
             if GATED:
-                up_tile = int8_as_subnormals(up_tiles[i]) if SUBNORMAL else dequantize(up_tiles[i], FORMAT)
-                up_total += _sum_eights(up_tile * x)
+                up_total += _sum_eights(dequantize(up_tiles[i], FORMAT, SUBNORMAL) * x)
     if SUBNORMAL:
         total = total * 2.0**59 - 128 * input_sums
         up_total = up_total * 2.0**59 - 128 * input_sums

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -102,9 +101,9 @@ def fastest(options: Options, seconds: Callable[[Settings], float]) -> Settings:
             return math.inf
 
     best = first_of(options)
-    for _, role in itertools.product(range(2), options):
-        if len(options[role]) > 1:
-            times = {option: attempt(best | {role: option}) for option in options[role]}
-            times[best[role]] *= 1 - SMALLEST_GAIN
-            best[role] = min(times, key=times.__getitem__)
+    roles = [role for role in options if len(options[role]) > 1]
+    for role in roles * 2 if len(roles) > 1 else roles:
+        times = {option: attempt(best | {role: option}) for option in options[role]}
+        times[best[role]] *= 1 - SMALLEST_GAIN
+        best[role] = min(times, key=times.__getitem__)
     return best
