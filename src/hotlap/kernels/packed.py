@@ -80,28 +80,30 @@ class Packed:
         chunks = []
         for first in range(0, outputs, step):
             rows = slice(first, first + step)
-            values = self._code_values(self.words[..., rows, :].view(torch.uint8))
+            values = self._in_groups(self._code_values(self.words[..., rows, :].view(torch.uint8)))
             if zeros is not None:
-                values = values - self._for_each_input(zeros[rows])
-            chunks.append((values * self._for_each_input(scales[..., rows, :])).to(dtype))
+                values -= zeros[rows, :, None]
+            values *= scales[..., rows, :, None]
+            chunks.append(values.flatten(-2)[..., :inputs].to(dtype).contiguous())
         return chunks[0] if len(chunks) == 1 else torch.cat(chunks, -2)
 
-    def _for_each_input(self, of_groups: torch.Tensor) -> torch.Tensor:
-        return of_groups.repeat_interleave(self.group, -1)[..., : self.shape[-1]]
+    def _in_groups(self, values: torch.Tensor) -> torch.Tensor:
+        if missing := -values.shape[-1] % self.group:
+            values = torch.nn.functional.pad(values, (0, missing))
+        return values.unflatten(-1, (-1, self.group))
 
     def _code_values(self, raw: torch.Tensor) -> torch.Tensor:
         if self.format == "fp8":
             return raw.view(torch.float8_e4m3fn).float()
-        halves = (raw >> 4, raw & 15) if self.format == "nf4" else (raw & 15, raw >> 4)
-        codes = torch.stack(halves, -1).flatten(-2)
-        if self.format == "int4":
-            return codes.float() - 8
-        if self.format == "uint4":
-            return codes.float()
-        if self.format == "mxfp4":
-            return torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=raw.device)[codes.int()]
-        assert self.table is not None
-        return self.table[codes.int()]
+        if self.format in ("int4", "uint4"):
+            codes = torch.stack((raw & 15, raw >> 4), -1).flatten(-2).float()
+            return codes.sub_(8) if self.format == "int4" else codes
+        table = self.table
+        if table is None:
+            table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=raw.device)
+        low, high = table.repeat(16), table.repeat_interleave(16)
+        of_bytes = torch.stack((high, low) if self.format == "nf4" else (low, high), -1).float()
+        return torch.nn.functional.embedding(raw.int(), of_bytes).flatten(-2)
 
     def _scale_values(self) -> torch.Tensor:
         if self.format == "mxfp4":
