@@ -193,6 +193,12 @@ def test_other_options_run_the_stock_code_and_say_why_once(model, stock, caplog,
     assert same(model, stock, **prompts(6), max_new_tokens=5) and calls(model) == (1, 2)
 
 
+def test_use_cache_none_gives_the_tokens_of_true_and_false(model, stock):
+    options = prompts(7, 3) | {"max_new_tokens": 8}
+    assert torch.equal(model.generate(**options, use_cache=None), stock.generate(**options, use_cache=False))
+    assert calls(model) == (1, 0)
+
+
 def test_hooks_run_through_the_stock_code(model):
     seen = []
     with model.model.layers[1].register_forward_hook(lambda *_: seen.append(1)):
