@@ -104,7 +104,7 @@ def test_after_wrong_drafts_the_assistant_goes_on_from_the_targets_text(monkeypa
 @pytest.mark.usefixtures("replayed")
 def test_fused_drafts_for_fused_on_graphs_of_its_own():
     stock, assistant = pair("phi3", layers=3)
-    model, call = tuned(stock, "fused"), prompts(13) | SAMPLING | {"max_new_tokens": 12}
+    model, call = tuned(stock, "fused"), prompts(13) | SAMPLING | {"max_new_tokens": 12 if DEVICE == "cpu" else 60}
     drafts = {"assistant_model": assistant, "num_assistant_tokens": 3}
     assert streamed(model, 1, **call, **drafts) == streamed(stock, 1, **call)
     runner = runner_of_assistant(model)

@@ -208,7 +208,7 @@ def test_hooks_run_through_the_stock_code(model):
 
 
 def test_another_dtype_is_followed(model, stock):
-    for dtype in (torch.float64, torch.float32):
+    for dtype in (torch.float16 if BACKEND == "fused" else torch.float64, torch.float32):
         assert same(model.to(dtype), stock.to(dtype), **prompts(3), max_new_tokens=4)
     assert calls(model) == (2, 0), reasons(model)
 

@@ -68,7 +68,7 @@ def test_the_fused_step_is_as_close_to_float32_as_stock_is(name, dtype, quantize
     with inference(model.device):
         runs = [ReferenceRun.take(model, length, list(pads), steps) for length, pads, steps in cases]
     plan = hotlap.tune(model, strategy="fused", quantize=quantize).generate.plan
-    assert candidates(model)["fused"]["cuda_graph"] and winners(model) == ["fused", "fused"]
+    assert candidates(model)["fused"]["cuda_graph"] and winners(model) == ["fused", "fused"], str(hotlap.report(model))
     for stock in runs:
         with inference(model.device):
             run = plan.parts.expected(stock)
@@ -121,7 +121,7 @@ def test_a_lone_row_stays_right_as_it_passes_from_one_lengths_settings_to_the_ne
 def test_a_fused_mixture_is_as_close_to_float32_as_stock_is(name, quantize):
     model = shaped(name, torch.bfloat16)
     plan = hotlap.tune(model, strategy="fused", quantize=quantize).generate.plan
-    assert candidates(model)["fused"]["cuda_graph"] and winners(model) == ["fused", "fused"]
+    assert candidates(model)["fused"]["cuda_graph"] and winners(model) == ["fused", "fused"], str(hotlap.report(model))
     for length, pads in ((1100, [0]), (90, range(0, 60, 5)), (60, range(40))):
         runs = ReferenceRuns(plan.parts, functools.partial(ReferenceRun.take, model, length, list(pads), 12))
         with inference(model.device):

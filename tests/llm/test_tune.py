@@ -108,7 +108,7 @@ def test_a_recurrent_model_keeps_working():
 
 def test_slow_backends_are_skipped_near_the_limit(monkeypatch):
     monkeypatch.setattr("hotlap.llm.trials.fastest_step", lambda *_: 60.0)
-    model = hotlap.tune(tiny("gpt2"))
+    model = hotlap.tune(tiny("gpt2"), backends=["inductor"])
     assert candidates(model)["inductor"]["status"] == "skipped" and decode_graph(model)["winner"] == "eager"
     assert "of the bandwidth limit" in candidates(model)["inductor"]["reason"]
 
