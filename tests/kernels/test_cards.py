@@ -71,6 +71,7 @@ def test_fp8_compiles_for_ada():
 @pytest.mark.parametrize("card", [(80, 108, 163 * 1024), (90, 132, 227 * 1024)], ids=["sm_80", "sm_90"])
 def test_packed_weights_compile_within_the_cards_shared_memory(card):
     kernels = compiled(*card, PACKED)
-    assert {"_gemv", "_gemm", "_expert_gemm", "_expert_gemv", "_unpack_rows"} <= {kernel["name"] for kernel in kernels}
+    names = {"_gemv", "_gemm", "_deal", "_expert_gemm", "_expert_gemv", "_unpack_rows"}
+    assert names <= {kernel["name"] for kernel in kernels}
     assert [kernel for kernel in kernels if kernel["shared"] > card[2]] == []
     assert not any(kernel["flushes"] for kernel in kernels if "gemv" in kernel["name"])  # They multiply subnormals.

@@ -79,6 +79,13 @@ def test_linear(packing, layer, kernel, monkeypatch):
     check_linear(packing, dtype, 1 if kernel == "gemv" else 5, 192, *LAYERS[layer], lambda _: [tile])
 
 
+@pytest.mark.parametrize("columns", [32, 64, 256])
+@pytest.mark.parametrize("packing", ["int4-96", "uint4", "fp8"])
+def test_tiles_that_are_narrower_or_wider_than_the_lanes(packing, columns):
+    tile = Tile(32, columns, num_warps=2, num_stages=2, split_k=2)
+    check_linear(packing, torch.float16, 3, 416, *LAYERS["down"], lambda _: [tile])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 32, 128])
 @pytest.mark.parametrize("packing", ["int4", "uint4", "nf4-nested", "fp8"])

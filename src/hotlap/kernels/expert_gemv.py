@@ -1,4 +1,4 @@
-"""Packed experts for a single token. On their way to a tensor core, the weights would pass through shared memory."""
+"""Packed experts for a single token. A tensor core would need its input dealt first, and be mostly idle."""
 
 import torch
 import triton

@@ -56,7 +56,7 @@ def expert_tiles(card: Card, tokens: int, role: str, experts: Experts, dtype: to
             # All programs run at once, since a short second wave would leave the memory idle.
             room //= triton.cdiv(programs * tile.split_k, card.processors)
         column_bytes = tile.rows * weight.nbytes // weight.numel() + block * dtype.itemsize
-        if isinstance(weight, Packed):  # The unpacked tile passes through shared memory too.
+        if isinstance(weight, Packed):  # The unpacked tile may pass through shared memory too.
             room -= tile.rows * tile.columns * dtype.itemsize
         tiles.append(_fit(tile, column_bytes, room - RESERVED_BYTES, inputs))
     return list(dict.fromkeys(tiles))

@@ -12,6 +12,7 @@ from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.expert_gemv import expert_gemv
 from hotlap.kernels.linear import Tile
 from hotlap.kernels.packed import Packed, Weight
+from hotlap.kernels.packed_product import dealt, packed_product
 from hotlap.kernels.pdl import wait_for_inputs
 from hotlap.kernels.routing import (
     LARGEST_GROUP,
@@ -23,7 +24,6 @@ from hotlap.kernels.routing import (
     route_one,
     sort_pairs,
 )
-from hotlap.kernels.unpack import packed_product
 
 FEW_TOKENS = 16  # So many fit in one group. From two on, each program routes them itself, which saves two launches.
 MOST_PARTS = 16
@@ -108,14 +108,15 @@ def _expert_gemm(
     if BIAS is not None:
         bias = tl.load(BIAS + expert * N + row, (row < N) & (part == 0), 0.0)
 
-    inputs = X + (pair // TOP_K if GATED else pair).to(tl.int64) * K
+    sample = pair // TOP_K if GATED else pair
     if PER_WORD:
         held = expert * N + tl.minimum(row, N - 1)  # All experts are one tall matrix.
         y, _ = packed_product(
-            W, held, W, held, inputs, is_pair, part,
+            W, held, W, held, X, sample, is_pair, part,
             K, COLUMNS, SPLIT_K, STAGES, False, FORMAT, PER_WORD, GROUP, BLOCK_ROWS,
         )  # fmt: skip
     else:
+        inputs = X + sample.to(tl.int64) * K
         own = W + expert.to(tl.int64) * EXPERT_STRIDE
         y = _product(own, inputs, row, is_pair, part, N, K, ROW_STRIDE, COLUMN_STRIDE, FORMAT, ROWS, COLUMNS, SPLIT_K)
     if SCALE is not None:
@@ -202,12 +203,14 @@ def _project(
     weight, bias, scale = stack
     num_experts, outputs, inputs = weight.shape
     assert all(one is None or (one.is_contiguous() and one.shape == weight.shape[:2]) for one in (bias, scale))
+    tokens = len(x)
     stored: torch.Tensor | tuple[torch.Tensor, ...]
     if isinstance(weight, Packed):
         assert outputs % weight.block_rows == 0 and weight.scales.numel() < 2**31
         if isinstance(routes, Chosen):
             expert_gemv(x, weight, bias, out, routes, tile, pdl, activation, interleaved)
             return
+        x = dealt(x, weight, tile.columns, pdl)
         stored = unpack.pointers(weight)
         strides = weight.words.stride()
         layout = unpack.constants(weight)
@@ -219,7 +222,6 @@ def _project(
         layout = {"FORMAT": kind, **unpack.constants(weight)}
     assert outputs * strides[1] + inputs * strides[2] < 2**31
 
-    tokens = len(x)
     pairs = tokens * routing.top_k
     block = token_block(tokens, routing.top_k, num_experts, x.dtype)
     groups = min(num_experts, pairs)

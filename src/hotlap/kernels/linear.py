@@ -15,8 +15,9 @@ from hotlap.kernels.dequantize import FORMATS, dequantize
 from hotlap.kernels.low_rank import LowRank, expand
 from hotlap.kernels.norm import Norm, load_gain
 from hotlap.kernels.packed import Packed, Weight
+from hotlap.kernels.packed_product import dealt, packed_product
 from hotlap.kernels.pdl import THREADS, fetch_into_l2, wait_for_inputs
-from hotlap.kernels.unpack import lane_sums, load_lane_inputs, load_lanes, load_table, packed_product
+from hotlap.kernels.unpack import lane_sums, load_lane_inputs, load_lanes, load_table
 
 FETCHERS = tl.constexpr(128)  # programs, all of which start at once
 
@@ -293,16 +294,16 @@ def _gemm(
     weight, row = _pick(index, W0, W1, W2), first + tl.arange(0, ROWS)
     sample = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
     part = tl.program_id(2)
-    inputs = X + sample * K
     wait_for_inputs(PDL)
 
     if PER_WORD:
         held = tl.minimum(row, rows - 1)
         y, up = packed_product(
-            weight, held, W1, UP_ROW + held, inputs, sample < batch, part,
+            weight, held, W1, UP_ROW + held, X, sample, sample < batch, part,
             K, COLUMNS, SPLIT_K, STAGES, GATED, FORMAT, PER_WORD, GROUP, BLOCK_ROWS,
         )  # fmt: skip
     else:
+        inputs = X + sample * K
         y, up = _product(
             weight, W1, row, rows, inputs, sample < batch, part, K, N0, COLUMNS, SPLIT_K, GATED, FORMAT, TRANSPOSED
         )
@@ -395,6 +396,8 @@ def fused_linear(
         block = batch_block(batch)
         settings |= {"TRANSPOSED": is_transposed(leader), "BATCH": block, "SPLIT_K": split_k}
         settings |= {"STAGES": tile.num_stages, "num_stages": tile.num_stages}
+        if isinstance(leader, Packed):
+            x = dealt(x, leader, columns, pdl)
         _gemm[blocks, triton.cdiv(batch, block), split_k](x, *pointers, out, batch, **settings)
 
 

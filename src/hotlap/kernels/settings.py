@@ -153,7 +153,7 @@ def _packed_tiles(card: Card, batch: int, role: str, weight: Packed, dtype: torc
 
 
 def packed_column_bytes(weight: Packed, rows: int, tokens: int, stages: int, dtype: torch.dtype) -> int:
-    """Of shared memory: the words and the inputs in flight, and the unpacked tile on its way to the tensor cores."""
+    """Of shared memory: the words and the inputs in flight, and the unpacked tile if it leaves the registers."""
     in_flight = rows * 16 // weight.weights_per_load + tokens * dtype.itemsize
     return stages * in_flight + rows * dtype.itemsize
 

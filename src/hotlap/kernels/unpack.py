@@ -256,54 +256,37 @@ def _unpack(words, scales, zeros, table, dtype: tl.constexpr, FORMAT: tl.constex
 
 
 @triton.jit
-def _tile_scales(
-    W, row, start, K: tl.constexpr, COLUMNS: tl.constexpr,
+def load_tile_scales(
+    W, row, start, K: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
     FORMAT: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    SHARE: tl.constexpr = min(GROUP & -GROUP, COLUMNS)
-    column = start + tl.arange(0, COLUMNS // SHARE)[None, :] * SHARE
-    return _load_scales(W, row[:, None], column, column < K, K, FORMAT, GROUP, BLOCK_ROWS)
+    """For each of a row's LANES, which take equal shares of the columns. Along one axis, as in `load_lanes`."""
+    column = start + tl.max_contiguous(tl.arange(0, row.shape[0] * LANES), 1) % LANES * (COLUMNS // LANES)
+    return _load_scales(W, _for_each_lane(row, LANES), column, column < K, K, FORMAT, GROUP, BLOCK_ROWS)
 
 
 @triton.jit
-def _tile(
-    W, row, start, scales, table, dtype: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr,
+def _for_each_lane(row, LANES: tl.constexpr):
+    return tl.reshape(tl.broadcast_to(row[:, None], (row.shape[0], LANES)), (row.shape[0] * LANES,))
+
+
+@triton.jit
+def load_tile(
+    W, row, start, lane_scales, table, dtype: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr, PER_WORD: tl.constexpr,
 ):  # fmt: skip
+    """[row, column], with what `load_tile_scales` gave."""
+    scales, outer = lane_scales
     WORDS: tl.constexpr = K // PER_WORD
-    word = tl.multiple_of(start // PER_WORD, COLUMNS // PER_WORD) + tl.arange(0, COLUMNS // PER_WORD)[None, :]
+    LANES: tl.constexpr = scales.shape[0] // row.shape[0]
+    word = tl.multiple_of(start // PER_WORD, COLUMNS // PER_WORD) + tl.arange(0, COLUMNS // PER_WORD)
+    word = tl.max_contiguous(word, COLUMNS // PER_WORD // LANES)[None, :]
     words = tl.load(W[0] + row.to(tl.int64)[:, None] * WORDS + word, word < WORDS, 0, eviction_policy="evict_first")
-    zeros = _zero_points(scales[1], row[:, None]) if FORMAT == "uint4" else None
-    return _unpack(words, _scale_values(W, scales[0], scales[1], FORMAT), zeros, table, dtype, FORMAT, PER_WORD)
-
-
-@triton.jit
-def packed_product(
-    W, row, UP, up_row, inputs, is_input, part,
-    K: tl.constexpr, COLUMNS: tl.constexpr, SPLIT_K: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr,
-    FORMAT: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-):  # fmt: skip
-    """[row, input] for W and, if GATED, for UP, over one `part` of the columns. `inputs` points at their starts."""
-    SHARE: tl.constexpr = (K + SPLIT_K * COLUMNS - 1) // (SPLIT_K * COLUMNS) * COLUMNS
-    table = load_table(W, FORMAT)
-    up_table = load_table(UP, FORMAT)
-    acc = tl.zeros((row.shape[0], is_input.shape[0]), tl.float32)
-    up_acc = tl.zeros_like(acc)
-    # Scales are too narrow for Triton's pipeline, so each step loads those of the next.
-    scales = _tile_scales(W, row, part * SHARE, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
-    up_scales = _tile_scales(UP, up_row, part * SHARE, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
-    for step in tl.range(0, SHARE // COLUMNS, num_stages=STAGES):
-        start = part * SHARE + step * COLUMNS
-        column = start + tl.arange(0, COLUMNS)[:, None]
-        x = tl.load(inputs[None, :] + column, ((column < K) | (SHARE * SPLIT_K == K)) & is_input[None, :], 0.0)
-        tile = _tile(W, row, start, scales, table, x.dtype, K, COLUMNS, FORMAT, PER_WORD)
-        scales = _tile_scales(W, row, start + COLUMNS, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
-        acc = tl.dot(tile, x, acc, input_precision="ieee")
-        if GATED:
-            tile = _tile(UP, up_row, start, up_scales, up_table, x.dtype, K, COLUMNS, FORMAT, PER_WORD)
-            up_scales = _tile_scales(UP, up_row, start + COLUMNS, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
-            up_acc = tl.dot(tile, x, up_acc, input_precision="ieee")
-    return acc, up_acc
+    zeros = None
+    if FORMAT == "uint4":
+        zeros = tl.reshape(_zero_points(outer, _for_each_lane(row, LANES)), (row.shape[0], LANES))
+    scales = tl.reshape(_scale_values(W, scales, outer, FORMAT), (row.shape[0], LANES))
+    return _unpack(words, scales, zeros, table, dtype, FORMAT, PER_WORD)
 
 
 @triton.jit(do_not_specialize=["first", "rows"])
@@ -314,8 +297,8 @@ def _unpack_rows(
     line = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     row = first + tl.minimum(line, rows - 1)
     start = tl.program_id(1) * COLUMNS
-    scales = _tile_scales(W, row, start, K, COLUMNS, FORMAT, GROUP, BLOCK_ROWS)
-    tile = _tile(W, row, start, scales, load_table(W, FORMAT), OUT.dtype.element_ty, K, COLUMNS, FORMAT, PER_WORD)
+    scales = load_tile_scales(W, row, start, K, COLUMNS, COLUMNS // (4 * PER_WORD), FORMAT, GROUP, BLOCK_ROWS)
+    tile = load_tile(W, row, start, scales, load_table(W, FORMAT), OUT.dtype.element_ty, K, COLUMNS, FORMAT, PER_WORD)
     column = start + tl.arange(0, COLUMNS)[None, :]
     tl.store(OUT + line[:, None] * K + column, tile, (line < rows)[:, None] & (column < K))
 
