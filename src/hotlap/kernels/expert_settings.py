@@ -23,6 +23,7 @@ _GROUPED = {
     64: [(128, 64, 4, 4), (128, 64, 8, 3), (64, 64, 4, 4)],
     128: [(128, 64, 8, 3), (128, 64, 8, 5), (64, 64, 4, 4)],
 }
+_PACKED_GROUPED = _GROUPED | {32: _GROUPED[16], 128: [(128, 128, 8, 3), (128, 64, 8, 3), (64, 64, 4, 4)]}
 _HOPPER_LONG = [(256, 64, 8, 4), (128, 64, 8, 3), (128, 64, 8, 5)]
 _PACKED_LONE = [(8, 1, 2), (4, 1, 3), (8, 4, 1)]  # rows, warps and stages
 _FLOAT32 = [(64, 32, 4, 3), (32, 32, 4, 4)]
@@ -44,7 +45,7 @@ def expert_tiles(card: Card, tokens: int, role: str, experts: Experts, dtype: to
     elif block == 128 and inputs >= LONG_ROW and card.capability == 90 and weight.dtype == dtype:
         shapes = _HOPPER_LONG  # Only there do the operands stay out of the registers, which these sums fill.
     else:
-        shapes = _GROUPED[block]
+        shapes = (_PACKED_GROUPED if isinstance(weight, Packed) else _GROUPED)[block]
     tiles = []
     for shape in shapes:
         tile = Tile(*shape)

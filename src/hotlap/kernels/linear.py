@@ -398,6 +398,7 @@ def fused_linear(
         settings |= {"STAGES": tile.num_stages, "num_stages": tile.num_stages}
         if isinstance(leader, Packed):
             x = dealt(x, leader, columns, pdl)
+            settings["launch_pdl"] = pdl and split_k == 1  # Many programs that start early are spread unevenly.
         _gemm[blocks, triton.cdiv(batch, block), split_k](x, *pointers, out, batch, **settings)
 
 
