@@ -19,6 +19,7 @@ PACKED = [
     "llama-3.1-8b:1:bfloat16:packed-int4", "llama-3.1-8b:1:bfloat16:packed-nf4-nested",
     "llama-3.1-8b:64:bfloat16:packed-fp8-blocks", "qwen3-0.6b:8:float16:packed-uint4",
     "gpt-oss-20b:1:bfloat16:packed-mxfp4", "gpt-oss-20b:2:bfloat16:packed-mxfp4",
+    "gpt-oss-20b:1024:bfloat16:packed-mxfp4",
 ]  # fmt: skip
 # Between them they have every option of the kernels that the real shapes lack.
 FEATURES = [f"tiny-{name}:1:float16" for name in ("gemma2", "gemma4-shared", "glm", "gpt_neox", "ministral3", "olmo2")]
@@ -68,7 +69,7 @@ def test_fp8_compiles_for_ada():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", [(80, 108, 163 * 1024), (90, 132, 227 * 1024)], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("card", [(86, 82, 99 * 1024), (90, 132, 227 * 1024)], ids=["sm_86", "sm_90"])
 def test_packed_weights_compile_within_the_cards_shared_memory(card):
     kernels = compiled(*card, PACKED)
     names = {"_gemv", "_gemm", "_deal", "_expert_gemm", "_expert_gemv", "_unpack_rows"}

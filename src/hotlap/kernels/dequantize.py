@@ -20,7 +20,7 @@ _BYTES_INTO_SUBNORMALS = tl.constexpr(_BYTES_INTO_FLOATS.value.replace("0x4B0000
 def dequantize(tile, FORMAT: tl.constexpr, SUBNORMAL: tl.constexpr = False):
     """With a format, `tile` holds its bytes as int8.
 
-    SUBNORMAL gives int8's (weight + 128) * 2 ** -149, which saves a subtraction for each weight.
+    SUBNORMAL, which is only for int8, gives (weight + 128) * 2 ** -149, which saves a subtraction for each weight.
     """
     if SUBNORMAL and cuda_capability_geq(8):
         wide = tl.inline_asm_elementwise(_BYTES_INTO_SUBNORMALS, "=r,=r,=r,=r,r", [tile], tl.float32, True, 4)

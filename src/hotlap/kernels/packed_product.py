@@ -23,7 +23,7 @@ def _deal(X, OUT, K: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, BL
     place = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pair = place % WIDTH // 2
     column = place // WIDTH * WIDTH + pair % LANES * (WIDTH // LANES) + pair // LANES * 2 + place % 2
-    if PDL:  # Launched any sooner, the product would crowd onto the processors that the kernel before this has left.
+    if PDL:  # It waits first. If the product started while earlier kernels ran, it would be spread unevenly.
         gdc_wait()
         gdc_launch_dependents()
     tl.store(OUT + row * PADDED + place, tl.load(X + row * K + column, column < K, 0.0), place < PADDED)
@@ -42,7 +42,7 @@ def dealt(x: torch.Tensor, weight: Packed, columns: int, pdl: bool) -> torch.Ten
 
 @triton.jit
 def _in_halves(row):
-    """A warp of the product has 16 rows, and one of a load has 8 from each half of the tile."""
+    """A warp multiplies 16 neighbouring rows, but loads 8 from each half of the tile. So those are put there."""
     return tl.reshape(tl.permute(tl.reshape(row, (row.shape[0] // 16, 2, 8)), (1, 0, 2)), row.shape)
 
 
@@ -70,10 +70,13 @@ def packed_product(
     K: tl.constexpr, COLUMNS: tl.constexpr, SPLIT_K: tl.constexpr, STAGES: tl.constexpr, GATED: tl.constexpr,
     FORMAT: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
-    """[row, sample] for W and, if GATED, for UP, over one `part` of the columns."""
-    WIDTH: tl.constexpr = min(COLUMNS, LANES * 4 * PER_WORD)
+    """[row, sample] for W and, if GATED, for UP, over one `part` of the columns. Rows come in sixteens."""
+    WIDTH: tl.constexpr = min(COLUMNS, LANES * 4 * PER_WORD)  # as in `dealt`
+    tl.static_assert(WIDTH >= LANES * PER_WORD, "a lane takes at least one word")
     PADDED: tl.constexpr = (K + WIDTH - 1) // WIDTH * WIDTH
     SHARE: tl.constexpr = (K + SPLIT_K * COLUMNS - 1) // (SPLIT_K * COLUMNS) * COLUMNS
+    if not GATED:  # Its scales are still loaded in the interpreter, and it may have fewer rows.
+        UP, up_row = W, row
     row, up_row = _in_halves(row), _in_halves(up_row)
     inputs = DEALT + sample.to(tl.int64)[None, :] * PADDED + tl.arange(0, WIDTH)[:, None]
     table = load_table(W, FORMAT)

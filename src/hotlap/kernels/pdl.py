@@ -3,6 +3,7 @@
 Until it has called `wait_for_inputs`, a kernel may read only what no kernel of the step writes: weights, the batch's
 description and earlier steps' cache entries. That keeps the memory bus busy across the gaps between kernels. Every
 program must call it, because a kernel waits only for its direct predecessor and relies on that one having waited too.
+A kernel that must not let the next one start so soon calls `gdc_wait` itself, before `gdc_launch_dependents`.
 """
 
 import triton
