@@ -69,7 +69,9 @@ def test_fp8_compiles_for_ada():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", [(86, 82, 99 * 1024), (90, 132, 227 * 1024)], ids=["sm_86", "sm_90"])
+@pytest.mark.parametrize(
+    "card", [(80, 108, 163 * 1024), (86, 82, 99 * 1024), (90, 132, 227 * 1024)], ids=["sm_80", "sm_86", "sm_90"]
+)
 def test_packed_weights_compile_within_the_cards_shared_memory(card):
     kernels = compiled(*card, PACKED)
     names = {"_gemv", "_gemm", "_deal", "_expert_gemm", "_expert_gemv", "_unpack_rows"}
