@@ -80,7 +80,7 @@ class Packed:
         chunks = []
         for first in range(0, outputs, step):
             rows = slice(first, first + step)
-            values = self._in_groups(self._code_values(self.words[..., rows, :].view(torch.uint8)))
+            values = self._in_groups(self._code_values(self.words[..., rows, :]))
             if zeros is not None:
                 values -= zeros[rows, :, None]
             values *= scales[..., rows, :, None]
@@ -92,18 +92,18 @@ class Packed:
             values = torch.nn.functional.pad(values, (0, missing))
         return values.unflatten(-1, (-1, self.group))
 
-    def _code_values(self, raw: torch.Tensor) -> torch.Tensor:
+    def _code_values(self, words: torch.Tensor) -> torch.Tensor:
         if self.format == "fp8":
-            return raw.view(torch.float8_e4m3fn).float()
+            return words.view(torch.float8_e4m3fn).float()
         if self.format in ("int4", "uint4"):
-            codes = torch.stack((raw & 15, raw >> 4), -1).flatten(-2).float()
+            codes = nibbles_of(words).float()
             return codes.sub_(8) if self.format == "int4" else codes
         table = self.table
         if table is None:
-            table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=raw.device)
+            table = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=words.device)
         low, high = table.repeat(16), table.repeat_interleave(16)
         of_bytes = torch.stack((high, low) if self.format == "nf4" else (low, high), -1).float()
-        return torch.nn.functional.embedding(raw.int(), of_bytes).flatten(-2)
+        return torch.nn.functional.embedding(words.view(torch.uint8).int(), of_bytes).flatten(-2)
 
     def _scale_values(self) -> torch.Tensor:
         if self.format == "mxfp4":

@@ -10,11 +10,17 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from hotlap.kernels.packed import Packed
+from hotlap.kernels.packed import WEIGHTS_PER_WORD, WORDS_PER_LOAD, Packed
 from hotlap.kernels.unpack import load_table, load_tile, load_tile_scales
 
 LANES = tl.constexpr(4)
 DEALT_AT_ONCE = 2048  # columns of one program
+
+
+@triton.constexpr_function
+def _width(columns: int, per_word: int) -> int:
+    """The columns that are dealt among the lanes together. The host and the kernel have to agree on it."""
+    return int(min(columns, LANES.value * WORDS_PER_LOAD * per_word))
 
 
 @triton.jit
@@ -32,7 +38,7 @@ def _deal(X, OUT, K: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, BL
 def dealt(x: torch.Tensor, weight: Packed, columns: int, pdl: bool) -> torch.Tensor:
     """The rows of `x` as `packed_product` reads them, with tiles of so many `columns`."""
     inputs = x.shape[-1]
-    width = min(columns, LANES.value * weight.weights_per_load)
+    width = _width(columns, WEIGHTS_PER_WORD[weight.format])
     padded = triton.cdiv(inputs, width) * width
     out = x.new_empty(x.numel() // inputs, padded)
     block = min(DEALT_AT_ONCE, triton.next_power_of_2(padded))
@@ -71,7 +77,7 @@ def packed_product(
     FORMAT: tl.constexpr, PER_WORD: tl.constexpr, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr,
 ):  # fmt: skip
     """[row, sample] for W and, if GATED, for UP, over one `part` of the columns. Rows come in sixteens."""
-    WIDTH: tl.constexpr = min(COLUMNS, LANES * 4 * PER_WORD)  # as in `dealt`
+    WIDTH: tl.constexpr = _width(COLUMNS, PER_WORD)
     tl.static_assert(WIDTH >= LANES * PER_WORD, "a lane takes at least one word")
     PADDED: tl.constexpr = (K + WIDTH - 1) // WIDTH * WIDTH
     SHARE: tl.constexpr = (K + SPLIT_K * COLUMNS - 1) // (SPLIT_K * COLUMNS) * COLUMNS

@@ -229,17 +229,19 @@ def lane_sums(W, lanes, inputs, table, FORMAT: tl.constexpr, PER_WORD: tl.conste
 
 
 @triton.jit
-def _for_each_word(shared, words):
-    SHARE: tl.constexpr = words.shape[1] // shared.shape[1]
-    return tl.reshape(tl.broadcast_to(shared[:, :, None], (shared.shape[0], shared.shape[1], SHARE)), words.shape)
+def _repeat(x, TIMES: tl.constexpr):
+    """Each element, along the last axis."""
+    wide = tl.broadcast_to(tl.expand_dims(x, -1), x.shape + [TIMES])  # noqa: RUF005
+    return tl.reshape(wide, x.shape[:-1] + [x.shape[-1] * TIMES])  # noqa: RUF005
 
 
 @triton.jit
 def _unpack(words, scales, zeros, table, dtype: tl.constexpr, FORMAT: tl.constexpr, PER_WORD: tl.constexpr):
     """[rows, words], and the `scales` and `zeros` of equal shares of them, as [rows, columns]."""
-    scales = _for_each_word(scales, words)
+    SHARE: tl.constexpr = words.shape[1] // scales.shape[1]
+    scales = _repeat(scales, SHARE)
     if zeros is not None:
-        zeros = _for_each_word(zeros, words)
+        zeros = _repeat(zeros, SHARE)
     w = ()  # type: tuple[Any, ...]
     for i in tl.static_range(PER_WORD):
         value = _code_value(words, i, table, FORMAT)
@@ -262,12 +264,7 @@ def load_tile_scales(
 ):  # fmt: skip
     """For each of a row's LANES, which take equal shares of the columns. Along one axis, as in `load_lanes`."""
     column = start + tl.max_contiguous(tl.arange(0, row.shape[0] * LANES), 1) % LANES * (COLUMNS // LANES)
-    return _load_scales(W, _for_each_lane(row, LANES), column, column < K, K, FORMAT, GROUP, BLOCK_ROWS)
-
-
-@triton.jit
-def _for_each_lane(row, LANES: tl.constexpr):
-    return tl.reshape(tl.broadcast_to(row[:, None], (row.shape[0], LANES)), (row.shape[0] * LANES,))
+    return _load_scales(W, _repeat(row, LANES), column, column < K, K, FORMAT, GROUP, BLOCK_ROWS)
 
 
 @triton.jit
@@ -284,7 +281,7 @@ def load_tile(
     words = tl.load(W[0] + row.to(tl.int64)[:, None] * WORDS + word, word < WORDS, 0, eviction_policy="evict_first")
     zeros = None
     if FORMAT == "uint4":
-        zeros = tl.reshape(_zero_points(outer, _for_each_lane(row, LANES)), (row.shape[0], LANES))
+        zeros = tl.reshape(_zero_points(outer, _repeat(row, LANES)), (row.shape[0], LANES))
     scales = tl.reshape(_scale_values(W, scales, outer, FORMAT), (row.shape[0], LANES))
     return _unpack(words, scales, zeros, table, dtype, FORMAT, PER_WORD)
 
